@@ -1,0 +1,3 @@
+#pragma once
+
+#define TEMPRA_API __attribute__((visibility("default")))

@@ -1,0 +1,82 @@
+// Tempra's C++ API: build an engine from an ONNX model, or load one, and run it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tempra/devices.hpp"
+#include "tempra/engine.hpp"
+#include "tempra/error.hpp"
+#include "tempra/settings.hpp"
+#include "tempra/tensor.hpp"
+
+namespace tempra {
+
+TEMPRA_API std::string_view version();
+
+/// The sizes that one input may take. The engine is tuned at `opt`.
+struct ShapeRange {
+  std::vector<int64_t> min;
+  std::vector<int64_t> opt;
+  std::vector<int64_t> max;
+};
+
+struct Progress {
+  std::string_view stage;  ///< "compiling" or "timing".
+  size_t done = 0;
+  size_t total = 0;
+};
+
+/// Empty and zero fields take their values from the settings.
+struct LoadOptions {
+  std::string device;         ///< "cpu", "cuda", "cuda:1"; empty for the best one.
+  int threads = 0;            ///< Host threads that one run may use.
+  uint64_t memory_limit = 0;  ///< Bytes that the engine and its contexts may hold.
+  std::filesystem::path timing_cache;
+  /// Called on the calling thread while tuning. Returning false cancels.
+  std::function<bool(const Progress&)> progress;
+};
+
+struct BuildOptions : LoadOptions {
+  std::string precision;  ///< "fp64", "fp32", "tf32", "fp16", "bf16"; empty for the model's types.
+  std::map<std::string, ShapeRange> shapes;
+};
+
+TEMPRA_API Engine build(const std::filesystem::path& model, const BuildOptions& options = {});
+/// Builds from the bytes of an ONNX file that has no external data.
+TEMPRA_API Engine build(std::span<const std::byte> model, const BuildOptions& options = {});
+
+/// Opens an engine file. Where it has no plan for the device, it is tuned anew and the log says so.
+TEMPRA_API Engine load(const std::filesystem::path& engine, const LoadOptions& options = {});
+
+/// The JSON of `tempra inspect --json` for an engine file. It needs no device.
+TEMPRA_API std::string inspect(const std::filesystem::path& engine);
+
+/// Seeded inputs at the sizes that `inputs` were tuned at, for benchmarks and checks.
+TEMPRA_API TensorMap sample_inputs(const std::vector<TensorInfo>& inputs, uint64_t seed = 0);
+
+struct TensorError {
+  std::string name;
+  double error = 0;  ///< norm(out - ref) / norm(ref)
+};
+
+struct CheckReport {
+  double tolerance = 0;  ///< What the precision should keep.
+  std::vector<TensorError> outputs;
+  /// The first layer whose result is further than `tolerance` from the reference.
+  std::optional<TensorError> first_drift;
+};
+
+/// Builds the model and compares it with the reference evaluator, on `inputs` or on seeded ones.
+TEMPRA_API CheckReport check(const std::filesystem::path& model, const BuildOptions& options = {},
+                             const TensorMap& inputs = {});
+
+}  // namespace tempra
