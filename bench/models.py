@@ -1,0 +1,162 @@
+"""The suite's models, with seeded random weights, and their export to ONNX."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+TOKENS = 128
+HIDDEN_TOKENS = 8
+VOCABULARY = 30522
+
+
+class TextEncoder(nn.Module):
+    """A transformers encoder, from token ids and their mask to the last hidden state."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:
+        return self.encoder(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+
+class FirstOutput(nn.Module):
+    """A transformers model with one input, less its wrapper around the output."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Any:
+        return self.model(x)[0]
+
+
+def _torchvision(name: str) -> nn.Module:
+    import torchvision
+
+    model: nn.Module = torchvision.models.get_model(name, weights=None)
+    return model
+
+
+def bert(**config: Any) -> nn.Module:
+    from transformers import BertConfig, BertModel
+
+    return TextEncoder(BertModel(BertConfig(**config), add_pooling_layer=False))
+
+
+def _whisper() -> nn.Module:
+    from transformers import WhisperConfig
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    config = WhisperConfig(
+        d_model=512, encoder_layers=6, encoder_attention_heads=8, encoder_ffn_dim=2048
+    )
+    return FirstOutput(WhisperEncoder(config))
+
+
+_CONSTRUCTORS: dict[str, Callable[[], nn.Module]] = {
+    "resnet50": lambda: _torchvision("resnet50"),
+    "mobilenetv3": lambda: _torchvision("mobilenet_v3_large"),
+    "vit": lambda: _torchvision("vit_b_16"),
+    "bert": bert,
+    "minilm": lambda: bert(hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
+    "whisper": _whisper,
+}
+
+
+def token_inputs(batch: int, length: int = TOKENS, seed: int = 1) -> dict[str, Tensor]:
+    """Token ids, and a mask that hides the last few."""
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(VOCABULARY, (batch, length), generator=generator)
+    mask = torch.ones_like(ids)
+    mask[:, max(1, length - HIDDEN_TOKENS) :] = 0
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def make_inputs(name: str, batch: int, seed: int = 1) -> dict[str, Tensor]:
+    """Seeded inputs by their names in the ONNX file, in the order that the model takes them."""
+    if name in ("bert", "minilm"):
+        return token_inputs(batch, seed=seed)
+    shape = (80, 3000) if name == "whisper" else (3, 224, 224)
+    return {"x": torch.randn(batch, *shape, generator=torch.Generator().manual_seed(seed))}
+
+
+@torch.no_grad()
+def randomize(model: nn.Module) -> None:
+    """Replaces the zeros and ones of a fresh model, which an optimizer would fold away."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if name == "weight" and isinstance(module, nn.BatchNorm2d):
+                # Untrained, with unit scales, a deep network amplifies rounding errors.
+                parameter.uniform_(0.1, 0.3)
+            elif name == "weight" and isinstance(module, nn.LayerNorm):
+                parameter.uniform_(0.75, 1.25)
+            elif name.endswith("bias"):
+                parameter.normal_(0.2 if isinstance(module, nn.BatchNorm2d) else 0.0, 0.05)
+            elif not parameter.any():
+                parameter.normal_(0.0, 0.02)
+
+
+@torch.no_grad()
+def _set_batch_statistics(model: nn.Module, name: str) -> None:
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    if not norms:
+        return
+    for norm in norms:
+        norm.momentum = 1.0
+        norm.train()
+    model(*make_inputs(name, batch=8, seed=2).values())
+    model.eval()
+
+
+def make_model(name: str) -> nn.Module:
+    """One of the suite's models, in fp32 on the CPU, ready for inference."""
+    torch.manual_seed(0)
+    model = _CONSTRUCTORS[name]().eval().requires_grad_(False)
+    randomize(model)
+    _set_batch_statistics(model, name)
+    return model
+
+
+def export(
+    model: nn.Module,
+    inputs: dict[str, Tensor],
+    path: Path,
+    exporter: str = "dynamo",
+    dynamic: tuple[str, ...] = (),
+) -> Path:
+    """Writes `path` with the "dynamo" or the "legacy" exporter. Its one output is "output".
+
+    `dynamic` names the leading axes of every input that may take any size.
+    """
+    axes = dict(enumerate(dynamic))
+    options: dict[str, Any] = {"dynamo": exporter == "dynamo"}
+    if exporter == "legacy":
+        options["opset_version"] = 17
+        options["dynamic_axes"] = dict.fromkeys([*inputs, "output"], axes) if axes else None
+    elif axes:
+        options["dynamic_shapes"] = tuple(dict(axes) for _ in inputs)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            model,
+            tuple(inputs.values()),
+            Path(folder) / path.name,
+            input_names=list(inputs),
+            output_names=["output"],
+            verbose=False,
+            **options,
+        )
+        # The model comes last, so its presence means that its external data is whole.
+        for file in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
+            file.replace(path.with_name(file.name))
+    return path
