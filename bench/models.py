@@ -84,7 +84,11 @@ def make_inputs(name: str, batch: int, seed: int = 1) -> dict[str, Tensor]:
     if name in ("bert", "minilm"):
         return token_inputs(batch, seed=seed)
     shape = (80, 3000) if name == "whisper" else (3, 224, 224)
-    return {"x": torch.randn(batch, *shape, generator=torch.Generator().manual_seed(seed))}
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(batch, *shape, generator=generator)
+    # Pooling averages noise away. An offset for each channel makes the samples' outputs differ.
+    offsets = torch.randn(batch, shape[0], *[1] * (len(shape) - 1), generator=generator)
+    return {"x": 0.6 * noise + 0.8 * offsets}
 
 
 @torch.no_grad()
@@ -93,12 +97,14 @@ def randomize(model: nn.Module) -> None:
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
             if name == "weight" and isinstance(module, nn.BatchNorm2d):
-                # Untrained, with unit scales, a deep network amplifies rounding errors.
-                parameter.uniform_(0.1, 0.3)
+                parameter.uniform_(0.5, 1.0)
+            elif isinstance(module, nn.BatchNorm2d):
+                # With half its units off, a deep untrained network amplifies rounding errors.
+                parameter.normal_(0.75, 0.1)
             elif name == "weight" and isinstance(module, nn.LayerNorm):
                 parameter.uniform_(0.75, 1.25)
             elif name.endswith("bias"):
-                parameter.normal_(0.2 if isinstance(module, nn.BatchNorm2d) else 0.0, 0.05)
+                parameter.normal_(0.0, 0.05)
             elif not parameter.any():
                 parameter.normal_(0.0, 0.02)
 
@@ -118,7 +124,7 @@ def _set_batch_statistics(model: nn.Module, name: str) -> None:
 def make_model(name: str) -> nn.Module:
     """One of the suite's models, in fp32 on the CPU, ready for inference."""
     torch.manual_seed(0)
-    model = _CONSTRUCTORS[name]().eval().requires_grad_(False)
+    model = _CONSTRUCTORS[name]().eval()
     randomize(model)
     _set_batch_statistics(model, name)
     return model

@@ -1,0 +1,86 @@
+"""Runs each case in a process of its own, so that a crash or a hang costs only that case.
+
+A job is a generator. Each `yield` ends a step, and the parent says when the next one starts.
+"""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from bench.suite import Row
+
+Job = Callable[..., Iterator[Row]]
+
+
+def _serve(connection: Connection, job: Job, arguments: tuple[Any, ...]) -> None:
+    os.setpgid(0, 0)  # The parent can then end the compilers that this process starts.
+    os.dup2(2, 1)  # Libraries' chatter stays out of the table.
+    faulthandler.enable()
+    steps = job(*arguments)
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while connection.recv():
+            try:
+                result = next(steps)
+            except Exception as error:
+                traceback.print_exc()
+                result = {"failure": f"{type(error).__name__}: {error}"}
+            connection.send(result)
+
+
+class Worker:
+    """One job. `row` gathers what its steps yield, and "failure" if one of them fails."""
+
+    def __init__(self, row: Row, job: Job, *arguments: Any) -> None:
+        self.row = row
+        context = multiprocessing.get_context("spawn")
+        self._connection, child = context.Pipe()
+        self._process = context.Process(target=_serve, args=(child, job, arguments))
+        self._process.start()
+        child.close()
+        self._closed = False
+
+    def start_step(self) -> None:
+        with contextlib.suppress(OSError):  # finish_step reports a dead process.
+            self._connection.send(True)
+
+    def finish_step(self, deadline: float) -> None:
+        try:
+            while not self._connection.poll(0.2):
+                if not self._process.is_alive():
+                    raise EOFError
+                if time.monotonic() > deadline:
+                    self.row["failure"] = "timed out; see --timeout"
+                    return
+            self.row.update(self._connection.recv())
+        except (EOFError, OSError):
+            self._process.join(5)
+            self.row["failure"] = f"the process ended with status {self._process.exitcode}"
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        assert self._process.pid is not None
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join(30)
+
+
+def step(workers: list[Worker], timeout: float) -> None:
+    """Runs the next step of all `workers` side by side, less those that have failed."""
+    running = [worker for worker in workers if "failure" not in worker.row]
+    deadline = time.monotonic() + timeout
+    for worker in running:
+        worker.start_step()
+    for worker in running:
+        worker.finish_step(deadline)
+        if "failure" in worker.row:
+            worker.close()
