@@ -1,0 +1,134 @@
+#include "arguments.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <charconv>
+#include <cstring>
+#include <fstream>
+
+#include "npy.h"
+
+namespace tempra::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (size_t end = 0; (end = text.find(separator)) != text.npos; text.remove_prefix(end + 1)) {
+    parts.push_back(text.substr(0, end));
+  }
+  parts.push_back(text);
+  return parts;
+}
+
+std::optional<std::vector<int64_t>> parse_shape(std::string_view text) {
+  std::vector<int64_t> shape;
+  for (const std::string_view part : split(text, 'x')) {
+    int64_t size = 0;
+    const auto [end, error] = std::from_chars(part.begin(), part.end(), size);
+    if (error != std::errc() || end != part.end() || size < 0) return std::nullopt;
+    shape.push_back(size);
+  }
+  return shape;
+}
+
+/// Shapes hold no '=', so the name is all that comes before the last one.
+void add_shape(std::string_view text, BuildOptions& options) {
+  const auto malformed = [&] {
+    return UsageError(fmt::format(
+        "--shape: expected NAME=SHAPE or NAME=MIN:OPT:MAX with shapes like 1x3x224x224, found '{}'",
+        text));
+  };
+  const size_t equals = text.rfind('=');
+  if (equals == text.npos || equals == 0) throw malformed();
+  std::vector<std::vector<int64_t>> shapes;
+  for (const std::string_view part : split(text.substr(equals + 1), ':')) {
+    auto shape = parse_shape(part);
+    if (!shape) throw malformed();
+    shapes.push_back(std::move(*shape));
+  }
+  if (shapes.size() != 1 && shapes.size() != 3) throw malformed();
+  const std::string name(text.substr(0, equals));
+  const ShapeRange range{shapes.front(), shapes[shapes.size() / 2], shapes.back()};
+  if (!options.shapes.emplace(name, range).second) {
+    throw UsageError(fmt::format("--shape: '{}' is given twice", name));
+  }
+}
+
+/// Both a name and a path may hold '=': the path is the longest ending that names a file.
+size_t find_input_separator(const std::string& text) {
+  std::error_code ignored;
+  for (size_t at = text.find('='); at != text.npos; at = text.find('=', at + 1)) {
+    if (fs::exists(text.substr(at + 1), ignored)) return at;
+  }
+  return text.rfind('=');
+}
+
+}  // namespace
+
+BuildOptions build_options(const Arguments& arguments) {
+  BuildOptions options;
+  options.device = arguments.device;
+  options.precision = arguments.precision;
+  options.threads = arguments.threads;
+  options.timing_cache = arguments.timing_cache;
+  for (const std::string& shape : arguments.shapes) add_shape(shape, options);
+  try {
+    if (!arguments.device.empty()) Device::parse(arguments.device);
+  } catch (const Error& error) {
+    throw UsageError(fmt::format("--device: {}", error.what()));
+  }
+  if (arguments.memory_limit.empty()) return options;
+  try {
+    options.memory_limit = parse_size(arguments.memory_limit);
+  } catch (const Error& error) {
+    throw UsageError(fmt::format("--memory-limit: {}", error.what()));
+  }
+  if (options.memory_limit == 0) throw UsageError("--memory-limit: expected a size above zero");
+  return options;
+}
+
+TensorMap read_inputs(const Arguments& arguments) {
+  TensorMap inputs;
+  for (const std::string& text : arguments.inputs) {
+    const size_t equals = find_input_separator(text);
+    if (equals == text.npos || equals == 0 || equals + 1 == text.size()) {
+      throw UsageError(fmt::format("--input: expected NAME=FILE.npy, found '{}'", text));
+    }
+    const std::string name = text.substr(0, equals);
+    if (inputs.contains(name)) throw UsageError(fmt::format("--input: '{}' is given twice", name));
+    inputs.emplace(name, read_npy(text.substr(equals + 1)));
+  }
+  return inputs;
+}
+
+void check_output(const Arguments& arguments) {
+  const fs::path path = arguments.output;
+  if (path.empty()) throw UsageError("--output: expected a path, found nothing");
+  std::error_code ignored;
+  if (fs::equivalent(path, arguments.model, ignored)) {
+    throw UsageError(fmt::format("--output: '{}' is the model itself", arguments.output));
+  }
+  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const int problem = fs::is_directory(path, ignored)     ? EISDIR
+                      : access(folder.c_str(), W_OK) != 0 ? errno
+                                                          : 0;
+  if (problem != 0) {
+    throw Error(ErrorCode::io,
+                fmt::format("cannot write '{}': {}", arguments.output, std::strerror(problem)));
+  }
+}
+
+bool is_engine_file(const std::string& path) {
+  constexpr std::string_view magic("TEMPRA\0\0", 8);
+  std::error_code ignored;
+  if (!fs::is_regular_file(path, ignored)) return false;  // The build says what is wrong.
+  std::string start(magic.size(), '?');
+  std::ifstream(path, std::ios::binary).read(start.data(), magic.size());
+  return start == magic;
+}
+
+}  // namespace tempra::cli

@@ -1,0 +1,46 @@
+// The command line's values, and their meaning to the library.
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "tempra/tempra.hpp"
+
+namespace tempra::cli {
+
+/// A wrong use of the command, as opposed to a failure of what it asks for.
+class UsageError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Every command's options, as they were typed.
+struct Arguments {
+  std::string model;
+  std::string output;
+  std::string device;
+  std::string precision;
+  std::string timing_cache;
+  std::string memory_limit;
+  std::vector<std::string> shapes;
+  std::vector<std::string> inputs;
+  int threads = 0;
+  int runs = 0;  ///< Zero leaves the number to `bench`.
+  bool json = false;
+  bool profile = false;
+};
+
+BuildOptions build_options(const Arguments& arguments);
+
+/// Reads the files of `--input NAME=FILE.npy`.
+TensorMap read_inputs(const Arguments& arguments);
+
+/// Fails now, rather than after a long build, if `--output` cannot be written or is the model.
+void check_output(const Arguments& arguments);
+
+/// Tells an engine file from an ONNX one by its first bytes.
+bool is_engine_file(const std::string& path);
+
+}  // namespace tempra::cli

@@ -1,0 +1,96 @@
+#include "commands.h"
+
+#include <fmt/core.h>
+
+#include <chrono>
+
+#include "npy.h"
+#include "reports.h"
+#include "text.h"
+#include "tuning.h"
+
+namespace tempra::cli {
+namespace {
+
+void require_onnx(const Arguments& arguments) {
+  if (!is_engine_file(arguments.model)) return;
+  throw UsageError(
+      fmt::format("expected an ONNX model, but '{}' is an engine file", arguments.model));
+}
+
+}  // namespace
+
+void build_command(const Arguments& arguments) {
+  require_onnx(arguments);
+  Tuning tuning(arguments);
+  check_output(arguments);
+  const auto start = std::chrono::steady_clock::now();
+  const Engine engine = build(arguments.model, tuning.options());
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  tuning.finish();
+  engine.save(arguments.output);
+  print_build(engine, arguments.output, elapsed.count());
+}
+
+void run_command(const Arguments& arguments) {
+  check_output(arguments);
+  const TensorMap inputs = read_inputs(arguments);
+  const Engine engine = open_engine(arguments);
+  const TensorMap outputs = engine.run(inputs);
+  write_npz(arguments.output, engine.outputs(), outputs);
+  Table table;
+  for (const TensorInfo& info : engine.outputs()) {
+    const Tensor& output = outputs.at(info.name);
+    table.push_back(
+        {info.name, std::string(dtype_name(output.dtype())), format_shape(output.shape())});
+  }
+  print_table(table);
+}
+
+void bench_command(const Arguments& arguments) {
+  TensorMap inputs = read_inputs(arguments);
+  const Engine engine = open_engine(arguments);
+  if (inputs.empty()) inputs = sample_inputs(engine.inputs());
+  print_benchmark(engine, measure(engine, inputs, arguments.runs, arguments.profile), arguments);
+}
+
+void check_command(const Arguments& arguments) {
+  require_onnx(arguments);
+  const TensorMap inputs = read_inputs(arguments);
+  Tuning tuning(arguments);
+  const CheckReport report = check(arguments.model, tuning.options(), inputs);
+  tuning.finish();
+
+  size_t failures = 0;
+  Table table = {{"output", "error", fmt::format("within {:.0e}", report.tolerance)}};
+  for (const TensorError& output : report.outputs) {
+    const bool within = output.error <= report.tolerance;  // False for NaN.
+    failures += !within;
+    table.push_back({output.name, fmt::format("{:.2e}", output.error), within ? "yes" : "NO"});
+  }
+  print_table(table);
+  if (report.first_drift) {
+    fmt::print("The first layer that drifts is {}, by {:.2e}.\n",
+               printable(report.first_drift->name), report.first_drift->error);
+  }
+  if (failures > 0) {
+    throw std::runtime_error(fmt::format("{} of {} outputs are too far from the reference",
+                                         failures, report.outputs.size()));
+  }
+}
+
+void inspect_command(const Arguments& arguments) {
+  // Options ask how the file would load; without any it is only read, which needs no device.
+  const bool plain = arguments.device.empty() && arguments.precision.empty() &&
+                     arguments.shapes.empty() && arguments.timing_cache.empty() &&
+                     arguments.memory_limit.empty() && arguments.threads == 0;
+  const bool only_read = plain && is_engine_file(arguments.model);
+  print_inspection(only_read ? inspect(arguments.model) : open_engine(arguments).inspect(),
+                   arguments.json);
+}
+
+void devices_command(const Arguments& arguments) { print_devices(arguments.json); }
+
+void config_command(const Arguments& arguments) { print_settings(arguments.json); }
+
+}  // namespace tempra::cli

@@ -1,0 +1,128 @@
+// The `tempra` command: its grammar and its exit status.
+#include <CLI/CLI.hpp>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+
+#include "commands.h"
+#include "text.h"
+
+namespace tempra::cli {
+namespace {
+
+constexpr int failure = 1;
+constexpr int wrong_usage = 2;
+
+void add_model(CLI::App& command, Arguments& arguments, const std::string& description) {
+  command.add_option("MODEL", arguments.model, description)->required()->type_name("");
+  command
+      .add_option("--device", arguments.device,
+                  "Such as cpu, cuda or cuda:1; default: the best one")
+      ->type_name("D");
+  command.add_option("--precision", arguments.precision, "Default: the model's own types")
+      ->check(CLI::IsMember({"fp64", "fp32", "tf32", "fp16", "bf16"}))
+      ->type_name("P");
+  command
+      .add_option("--shape", arguments.shapes,
+                  "An input's range of shapes, or one shape: x=1x3x224x224")
+      ->allow_extra_args(false)
+      ->type_name("NAME=MIN:OPT:MAX");
+  command.add_option("--timing-cache", arguments.timing_cache, "Reuse and keep the tactics' times")
+      ->type_name("FILE");
+  command.add_option("--memory-limit", arguments.memory_limit, "Most that the engine may hold: 2G")
+      ->type_name("SIZE");
+  command.add_option("--threads", arguments.threads, "Host threads that one run may use")
+      ->check(CLI::Range(1, 65536).description(""))
+      ->type_name("N");
+}
+
+void define_commands(CLI::App& app, Arguments& arguments) {
+  const auto add = [&](const char* name, const char* help,
+                       void (*function)(const Arguments&)) -> CLI::App& {
+    return *app.add_subcommand(name, help)->callback([&arguments, function] {
+      function(arguments);
+    });
+  };
+  const auto add_inputs = [&](CLI::App& command, const char* help) {
+    command.add_option("-i,--input", arguments.inputs, help)
+        ->allow_extra_args(false)
+        ->type_name("NAME=FILE.npy");
+  };
+  const auto add_output = [&](CLI::App& command, const char* type, const char* help) {
+    command.add_option("-o,--output", arguments.output, help)->required()->type_name(type);
+  };
+  const auto add_json = [&](CLI::App& command) {
+    command.add_flag("--json", arguments.json, "Print JSON");
+  };
+  const char* onnx = "An ONNX model";
+  const char* either = "An ONNX model or an engine file";
+
+  CLI::App& build = add("build", "Tune a model for a device, and save the engine", build_command);
+  add_output(build, "FILE.tempra", "The engine file to write");
+  add_model(build, arguments, onnx);
+
+  CLI::App& run = add("run", "Run a model on inputs from files", run_command);
+  add_inputs(run, "An input; repeat it for each one");
+  add_output(run, "FILE.npz", "Where to write the outputs");
+  add_model(run, arguments, either);
+
+  CLI::App& bench = add("bench", "Measure latency, throughput and memory", bench_command);
+  add_inputs(bench, "An input; default: seeded values");
+  bench.add_option("--runs", arguments.runs, "Runs to time; default: a second's worth")
+      ->check(CLI::Range(1, 100'000'000).description(""))
+      ->type_name("N");
+  bench.add_flag("--profile", arguments.profile, "Also time each layer");
+  add_json(bench);
+  add_model(bench, arguments, either);
+
+  CLI::App& check = add("check", "Compare a build with the reference evaluator", check_command);
+  add_inputs(check, "An input; default: seeded values");
+  add_model(check, arguments, onnx);
+
+  CLI::App& inspect = add("inspect", "Show an engine's layers and tactics", inspect_command);
+  add_json(inspect);
+  add_model(inspect, arguments, either);
+
+  add_json(add("devices", "List the devices, best first", devices_command));
+  add_json(add("config", "List the settings and where their values come from", config_command));
+}
+
+int report(int status, const std::string& message) {
+  std::fflush(stdout);
+  std::fprintf(stderr, "tempra: %s\n", printable(message, true).c_str());
+  return status;
+}
+
+int execute(int argc, char** argv) {
+  Arguments arguments;
+  CLI::App app("Tunes ONNX models for a device, and runs them.", "tempra");
+  app.set_version_flag("--version", "tempra " + std::string(version()));
+  app.require_subcommand(0, 1);
+  define_commands(app, arguments);
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) {
+      std::fputs(app.help().c_str(), stderr);
+      return wrong_usage;
+    }
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return report(wrong_usage, std::string(error.what()) + "; see --help");
+  } catch (const UsageError& error) {
+    return report(wrong_usage, error.what());
+  } catch (const std::bad_alloc&) {
+    return report(failure, "the host is out of memory");
+  } catch (const std::exception& error) {
+    return report(failure, error.what());
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout)) {
+    return report(failure, std::string("cannot write the results: ") + std::strerror(errno));
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace tempra::cli
+
+int main(int argc, char** argv) { return tempra::cli::execute(argc, argv); }

@@ -1,0 +1,20 @@
+// NumPy's file formats.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tempra/engine.hpp"
+
+namespace tempra::cli {
+
+/// Reads a .npy file of any byte order and layout. Two-byte void, which is how NumPy saves
+/// ml_dtypes' bfloat16, is read as bfloat16.
+Tensor read_npy(const std::string& path);
+
+/// Writes host tensors as a .npz file, in the order of `order`. A failure leaves any file already
+/// at `path` whole.
+void write_npz(const std::string& path, const std::vector<TensorInfo>& order,
+               const TensorMap& tensors);
+
+}  // namespace tempra::cli

@@ -1,0 +1,185 @@
+#include "reports.h"
+
+#include <fmt/core.h>
+#include <sys/resource.h>
+
+#include <nlohmann/json.hpp>
+
+#include "text.h"
+
+namespace tempra::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+void print_json(const Json& value) {
+  fmt::print("{}\n", value.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+std::string text_of(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+/// A dimension is a number, a name, or a name with its range.
+std::string describe_dim(const Json& dim) {
+  if (!dim.is_object()) return text_of(dim);
+  const Json max = dim.value("max", Json());
+  if (dim.at("min") == max) return text_of(max);
+  const std::string name = dim.value("name", "");
+  return max.is_null() ? name : fmt::format("{}={}..{}", name, dim.at("min").dump(), max.dump());
+}
+
+std::string describe_tensor(const Json& tensor) {
+  std::string dims;
+  for (const Json& dim : tensor.at("shape")) dims += (dims.empty() ? "" : ", ") + describe_dim(dim);
+  return fmt::format("{}: {}[{}]", text_of(tensor.at("name")), text_of(tensor.at("dtype")), dims);
+}
+
+std::string describe_memory(const Json& memory) {
+  return fmt::format("{} of weights, {} of arena", format_bytes(memory.at("weights")),
+                     format_bytes(memory.at("arena")));
+}
+
+std::string tuned_time(const Json& layer) {
+  for (const Json& candidate : layer.at("candidates")) {
+    const Json time = candidate.value("time_us", Json());
+    if (candidate.at("tactic") == layer.at("tactic") && time.is_number() && time > 0) {
+      return fmt::format("{:7.1f}", time.get<double>());
+    }
+  }
+  return "      -";
+}
+
+uint64_t peak_resident_bytes() {
+  rusage usage = {};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<uint64_t>(usage.ru_maxrss) * 1024;
+}
+
+void print_profile(const std::vector<LayerTime>& layers) {
+  double total = 0;
+  for (const LayerTime& layer : layers) total += layer.time_us;
+  Table table = {{"  time_us", " share", "tactic", "layer"}};
+  for (const LayerTime& layer : layers) {
+    table.push_back({fmt::format("{:9.1f}", layer.time_us),
+                     fmt::format("{:5.1f}%", total > 0 ? 100 * layer.time_us / total : 0),
+                     layer.tactic, layer.name});
+  }
+  fmt::print("\n");
+  print_table(table);
+}
+
+}  // namespace
+
+void print_inspection(const std::string& inspection, bool json) {
+  const Json engine = Json::parse(inspection);
+  if (json) return print_json(engine);
+  Table summary = {{"device", text_of(engine.at("device"))}};
+  for (const Json& input : engine.at("inputs"))
+    summary.push_back({"input", describe_tensor(input)});
+  for (const Json& output : engine.at("outputs")) {
+    summary.push_back({"output", describe_tensor(output)});
+  }
+  summary.push_back({"memory", describe_memory(engine.at("memory"))});
+  summary.push_back({"layers", std::to_string(engine.at("layers").size())});
+  print_table(summary);
+
+  Table layers = {{"time_us", "precision", "nodes", "candidates", "tactic", "layer"}};
+  for (const Json& layer : engine.at("layers")) {
+    layers.push_back({tuned_time(layer), text_of(layer.at("precision")),
+                      std::to_string(layer.at("nodes").size()),
+                      std::to_string(layer.at("candidates").size()), text_of(layer.at("tactic")),
+                      text_of(layer.at("name"))});
+  }
+  fmt::print("\n");
+  print_table(layers);
+}
+
+void print_build(const Engine& engine, const std::string& path, double seconds) {
+  const Json inspection = Json::parse(engine.inspect());
+  const size_t layers = inspection.at("layers").size();
+  fmt::print("Built {} for {} in {:.1f} s: {} layer{}, {}\n", printable(path), engine.device().id(),
+             seconds, layers, layers == 1 ? "" : "s", describe_memory(inspection.at("memory")));
+}
+
+void print_benchmark(const Engine& engine, const Benchmark& benchmark, const Arguments& arguments) {
+  Json memory = Json::parse(engine.inspect()).at("memory");
+  memory["host_peak"] = peak_resident_bytes();
+  const Json latency = {{"min", benchmark.percentile(0)},   {"p50", benchmark.percentile(50)},
+                        {"p90", benchmark.percentile(90)},  {"p99", benchmark.percentile(99)},
+                        {"max", benchmark.percentile(100)}, {"mean", benchmark.mean()}};
+  const double throughput = 1000 / benchmark.mean();
+
+  if (arguments.json) {
+    Json report = {{"device", engine.device().id()},        {"inputs", Json::object()},
+                   {"runs", benchmark.latencies_ms.size()}, {"latency_ms", latency},
+                   {"runs_per_second", throughput},         {"memory", memory}};
+    for (const auto& [name, tensor] : benchmark.inputs) report["inputs"][name] = tensor.shape();
+    if (arguments.profile) report["layers"] = Json::array();
+    for (const LayerTime& layer : benchmark.layers) {
+      report["layers"].push_back(
+          {{"name", layer.name}, {"tactic", layer.tactic}, {"time_us", layer.time_us}});
+    }
+    return print_json(report);
+  }
+
+  Table table = {{"device", engine.device().id()}};
+  for (const auto& [name, tensor] : benchmark.inputs) {
+    table.push_back({"input", name + ": " + format_shape(tensor.shape())});
+  }
+  std::string latencies;
+  for (const auto& [name, value] : latency.items()) {
+    latencies += fmt::format("{} {:.3f}  ", name, value.get<double>());
+  }
+  table.push_back({"latency, ms", latencies});
+  table.push_back({"throughput", fmt::format("{:.1f} runs/s over {} runs", throughput,
+                                             benchmark.latencies_ms.size())});
+  table.push_back({"memory", fmt::format("{}; the process peaked at {}", describe_memory(memory),
+                                         format_bytes(memory.at("host_peak")))});
+  print_table(table);
+  if (arguments.profile) print_profile(benchmark.layers);
+}
+
+void print_devices(bool json) {
+  Json list = Json::array();
+  Table table = {{"id", "name", "architecture", "units", "memory", "limit", "libraries"}};
+  for (const DeviceInfo& info : devices()) {
+    list.push_back({{"id", info.device.id()},
+                    {"kind", info.device.kind},
+                    {"name", info.name},
+                    {"vendor", info.vendor},
+                    {"architecture", info.architecture},
+                    {"compute_units", info.compute_units},
+                    {"memory_total", info.memory_total},
+                    {"memory_limit", info.memory_limit},
+                    {"numa_node", info.numa_node},
+                    {"libraries", info.libraries}});
+    std::string libraries;
+    for (const auto& [name, version] : info.libraries) {
+      libraries += fmt::format("{}{} {}", libraries.empty() ? "" : ", ", name, version);
+    }
+    table.push_back({info.device.id(), info.name, info.architecture,
+                     std::to_string(info.compute_units), format_bytes(info.memory_total),
+                     format_bytes(info.memory_limit), libraries});
+  }
+  json ? print_json(list) : print_table(table);
+  for (const BackendInfo& backend : backends()) {
+    if (backend.problem.empty()) continue;
+    fmt::print(json ? stderr : stdout, "{}: unavailable: {}\n",
+               printable(backend.kind.empty() ? backend.path : backend.kind),
+               printable(backend.problem));
+  }
+}
+
+void print_settings(bool json) {
+  Json all = Json::object();
+  Table table = {{"setting", "value", "source", "description"}};
+  for (const SettingInfo& setting : settings()) {
+    all[setting.name] = {
+        {"value", setting.value}, {"source", setting.source}, {"description", setting.description}};
+    table.push_back({setting.name, setting.value, setting.source, setting.description});
+  }
+  json ? print_json(all) : print_table(table);
+}
+
+}  // namespace tempra::cli
