@@ -1,0 +1,191 @@
+// tempra._core: the C++ API as it is. The package around it checks arguments and gives the types.
+#include <dlfcn.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <exception>
+
+#include "context.h"
+#include "dlpack.h"
+#include "tempra/tempra.hpp"
+
+namespace tempra::python {
+namespace {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+/// Messages quote names from models, which need not be UTF-8.
+nb::object lenient_text(std::string_view text) {
+  const auto size = static_cast<Py_ssize_t>(text.size());
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), size, "backslashreplace"));
+}
+
+void raise_in_python(const Error& error) {
+  const nb::object exception =
+      nb::module_::import_("tempra._errors")
+          .attr("from_code")(static_cast<int>(error.code()), lenient_text(error.what()),
+                             lenient_text(error.node()));
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+}
+
+void translate_exception(const std::exception_ptr& exception, void*) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    raise_in_python(error);
+  }
+}
+
+/// Calls `make` without the GIL. Ctrl-C, or an exception from `progress`, cancels it.
+template <typename Make>
+Engine tune(BuildOptions options, nb::handle progress, Make make) {
+  std::exception_ptr interruption;
+  options.progress = [&](const Progress& state) {
+    const nb::gil_scoped_acquire locked;
+    if (interruption) return false;
+    try {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      return progress.is_none() || progress(state.stage, state.done, state.total).ptr() != Py_False;
+    } catch (const nb::python_error&) {
+      interruption = std::current_exception();
+      return false;
+    }
+  };
+  std::optional<Engine> engine;
+  try {
+    const nb::gil_scoped_release unlocked;
+    engine = make(options);
+  } catch (const Error&) {
+    if (!interruption) throw;
+  }
+  if (interruption) std::rethrow_exception(interruption);
+  return *engine;
+}
+
+nb::list describe(const std::vector<TensorInfo>& tensors) {
+  nb::list result;
+  for (const TensorInfo& tensor : tensors) {
+    nb::list shape;
+    for (const DimInfo& dim : tensor.shape) {
+      shape.append(nb::make_tuple(lenient_text(dim.name), dim.min, dim.opt, dim.max));
+    }
+    result.append(nb::make_tuple(lenient_text(tensor.name), static_cast<int>(tensor.dtype), shape));
+  }
+  return result;
+}
+
+void bind_buffers(nb::module_& module) {
+  nb::class_<Buffer>(module, "Buffer")
+      .def("__init__",
+           [](Buffer* self, uintptr_t address, int dtype, std::vector<int64_t> shape,
+              nb::object owner) {
+             auto* data = reinterpret_cast<void*>(address);
+             new (self) Buffer{Tensor::view(data, static_cast<DType>(dtype), std::move(shape)),
+                               std::move(owner)};
+           })
+      .def_prop_ro("dtype",
+                   [](const Buffer& self) { return static_cast<int>(self.tensor.dtype()); })
+      .def_prop_ro("shape", [](const Buffer& self) { return self.tensor.shape(); })
+      .def_prop_ro("device", [](const Buffer& self) { return self.tensor.device().id(); })
+      .def_prop_ro(
+          "address",
+          [](const Buffer& self) { return reinterpret_cast<uintptr_t>(self.tensor.data()); })
+      .def("capsule", [](const Buffer& self) { return to_capsule(self.tensor); })
+      .def("to_host", [](const Buffer& self) {
+        const nb::gil_scoped_release unlocked;
+        return Buffer{copy_to(self.tensor, Device{}), {}};
+      });
+}
+
+void bind_engines(nb::module_& module) {
+  nb::class_<BuildOptions>(module, "Options")
+      .def(nb::init<>())
+      .def_rw("device", &BuildOptions::device)
+      .def_rw("threads", &BuildOptions::threads)
+      .def_rw("memory_limit", &BuildOptions::memory_limit)
+      .def_rw("timing_cache", &BuildOptions::timing_cache)
+      .def_rw("precision", &BuildOptions::precision)
+      .def("add_shape",
+           [](BuildOptions& self, const std::string& name, const std::vector<int64_t>& min,
+              const std::vector<int64_t>& opt, const std::vector<int64_t>& max) {
+             self.shapes[name] = {min, opt, max};
+           });
+
+  nb::class_<Engine> engine(module, "Engine");
+  engine.def_prop_ro("device", [](const Engine& self) { return self.device().id(); })
+      .def_prop_ro("inputs", [](const Engine& self) { return describe(self.inputs()); })
+      .def_prop_ro("outputs", [](const Engine& self) { return describe(self.outputs()); })
+      .def("save", &Engine::save, Unlocked())
+      .def("inspect", &Engine::inspect, Unlocked());
+  bind_runs(module, engine);
+
+  using Path = std::filesystem::path;
+  auto define = [&](const char* name, auto function) {
+    module.def(name, function, nb::arg("model"), nb::arg("options"), nb::arg("progress").none());
+  };
+  define("build_file", [](const Path& path, const BuildOptions& options, nb::handle progress) {
+    return tune(options, progress, [&](const BuildOptions& all) { return build(path, all); });
+  });
+  define(
+      "build_bytes", [](const nb::bytes& model, const BuildOptions& options, nb::handle progress) {
+        const std::span bytes(static_cast<const std::byte*>(model.data()), model.size());
+        return tune(options, progress, [&](const BuildOptions& all) { return build(bytes, all); });
+      });
+  define("load", [](const Path& path, const BuildOptions& options, nb::handle progress) {
+    return tune(options, progress, [&](const BuildOptions& all) { return load(path, all); });
+  });
+}
+
+void bind_process(nb::module_& module) {
+  module.def("version", &version);
+  module.def("parse_size", &parse_size);
+  module.def("set_setting", &set_setting);
+  module.def("settings", [] {
+    nb::list result;
+    for (const SettingInfo& setting : settings()) {
+      result.append(nb::make_tuple(setting.name, lenient_text(setting.value), setting.source,
+                                   setting.description));
+    }
+    return result;
+  });
+  module.def("devices", [] {
+    nb::list result;
+    for (const DeviceInfo& info : devices()) {
+      nb::dict device;
+      device["id"] = info.device.id();
+      device["kind"] = info.device.kind;
+      device["name"] = lenient_text(info.name);
+      device["vendor"] = lenient_text(info.vendor);
+      device["architecture"] = lenient_text(info.architecture);
+      device["compute_units"] = info.compute_units;
+      device["memory_total"] = info.memory_total;
+      device["memory_limit"] = info.memory_limit;
+      device["numa_node"] = info.numa_node;
+      device["libraries"] = info.libraries;
+      result.append(device);
+    }
+    return result;
+  });
+  module.def("library_path", [] {
+    Dl_info library{};
+    dladdr(reinterpret_cast<void*>(&version), &library);
+    return std::filesystem::path(library.dli_fname);
+  });
+}
+
+}  // namespace
+}  // namespace tempra::python
+
+NB_MODULE(_core, module) {
+  using namespace tempra::python;
+  nb::set_leak_warnings(false);  // An engine in a global variable is no fault of its user's.
+  nb::register_exception_translator(translate_exception);
+  bind_buffers(module);
+  bind_engines(module);
+  bind_process(module);
+}

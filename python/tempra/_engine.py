@@ -1,0 +1,179 @@
+"""Engines, and the contexts that run them."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tempra import _core, _options
+from tempra._errors import InvalidArgumentError
+from tempra._options import PathLike, Shapes
+from tempra._tensors import DTYPES, convert, wrap_outputs
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Tensors = Mapping[str, Any]
+Progress = Callable[[str, int, int], bool | None]
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A dimension that varies. The engine was tuned at `opt`; `max` is None without a bound."""
+
+    name: str
+    min: int
+    opt: int
+    max: int | None
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | Dim, ...]
+
+
+class LayerTime(NamedTuple):
+    name: str
+    tactic: str
+    time_us: float
+
+
+def _describe(name: str, dtype: int, dims: list[tuple[str, int, int, int | None]]) -> TensorInfo:
+    shape = (dim.min if dim.min == dim.max else dim for dim in (Dim(*fields) for fields in dims))
+    return TensorInfo(name, DTYPES[dtype], tuple(shape))
+
+
+def _as_dict(tensors: Tensors) -> dict[str, Any]:
+    if isinstance(tensors, dict):
+        return tensors
+    if not isinstance(tensors, Mapping):
+        found = type(tensors).__name__
+        raise InvalidArgumentError(f"expected a dict of tensors by name, found {found}")
+    return dict(tensors)
+
+
+class Event:
+    """The end of one enqueued run."""
+
+    __slots__ = ("_event",)
+
+    def __init__(self, event: _core.Event) -> None:
+        self._event = event
+
+    def wait(self) -> None:
+        """Blocks until the run is complete, and raises any error found on the device."""
+        self._event.wait()
+
+
+class Context:
+    """One caller's stream and arena. Calls from several threads take turns."""
+
+    def __init__(self, context: _core.Context) -> None:
+        self._context = context
+
+    def run(self, inputs: Tensors) -> dict[str, Any]:
+        """As `Engine.run`."""
+        return wrap_outputs(self._context.run(_as_dict(inputs), convert))
+
+    def enqueue(self, inputs: Tensors, outputs: Tensors) -> Event:
+        """Starts a run into the caller's tensors, which the context keeps alive meanwhile."""
+        return Event(self._context.enqueue(_as_dict(inputs), _as_dict(outputs), convert))
+
+    def profile(self, inputs: Tensors) -> list[LayerTime]:
+        """Runs layer by layer, and gives each layer's time in the order of the plan."""
+        return [LayerTime(*layer) for layer in self._context.profile(_as_dict(inputs), convert)]
+
+
+class Engine:
+    """A model tuned for a device, from `build` or `load`. It is immutable."""
+
+    def __init__(self, engine: _core.Engine) -> None:
+        self._engine = engine
+
+    @property
+    def device(self) -> str:
+        """Such as "cpu" or "cuda:0"."""
+        return self._engine.device
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return [_describe(*fields) for fields in self._engine.inputs]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return [_describe(*fields) for fields in self._engine.outputs]
+
+    def run(self, inputs: Tensors) -> dict[str, Any]:
+        """Runs on NumPy arrays or DLPack tensors, and waits. Many threads may call it at once.
+
+        The outputs, in the model's order, are NumPy arrays, or DeviceTensors if any input was on
+        the GPU.
+        """
+        return wrap_outputs(self._engine.run(_as_dict(inputs), convert))
+
+    def context(self, stream: int | None = None) -> Context:
+        """A context on a stream of its own, or on `stream`, a `cudaStream_t` as an int."""
+        handle = None if stream is None else _options.integer("stream", stream, 0, 64)
+        return Context(self._engine.context(handle))
+
+    def save(self, path: PathLike) -> None:
+        """Writes the engine file. A failure leaves any file already at `path` whole."""
+        self._engine.save(_options.path("path", path))
+
+    def inspect(self) -> dict[str, Any]:
+        """What `tempra inspect --json` prints: the layers, their tactics and the memory."""
+        report: dict[str, Any] = json.loads(self._engine.inspect())
+        return report
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([info.name for info in side] for side in (self.inputs, self.outputs))
+        return f"<tempra.Engine on {self.device}: {inputs} -> {outputs}>"
+
+
+def build(
+    model: "PathLike | bytes | ModelProto",
+    *,
+    device: str | None = None,
+    precision: str | None = None,
+    shapes: Shapes | None = None,
+    threads: int | None = None,
+    memory_limit: int | str | None = None,
+    timing_cache: PathLike | None = None,
+    progress: Progress | None = None,
+) -> Engine:
+    """Tunes an ONNX model for `device`, by default the best one present.
+
+    `shapes` gives an input one shape, or a range (min, opt, max). `progress(stage, done, total)`
+    is called while tuning, and cancels the build by returning False.
+    """
+    options = _options.make(
+        device, threads, memory_limit, timing_cache, progress, precision, shapes
+    )
+    if hasattr(model, "SerializeToString"):
+        try:
+            model = model.SerializeToString()
+        except Exception as error:
+            raise InvalidArgumentError(
+                f"model: cannot be serialized ({error}); pass a file with external data"
+            ) from error
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Engine(_core.build_bytes(bytes(model), options, progress))
+    return Engine(_core.build_file(_options.path("model", model), options, progress))
+
+
+def load(
+    path: PathLike,
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    memory_limit: int | str | None = None,
+    timing_cache: PathLike | None = None,
+    progress: Progress | None = None,
+) -> Engine:
+    """Opens an engine file. Where it has no plan for the device, it is tuned anew."""
+    options = _options.make(device, threads, memory_limit, timing_cache, progress)
+    return Engine(_core.load(_options.path("path", path), options, progress))

@@ -1,0 +1,141 @@
+"""NumPy arrays and DLPack tensors, to and from the library's buffers."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from tempra import _core
+from tempra._errors import InvalidArgumentError
+
+# By their numbers in ONNX.
+DTYPES: dict[int, np.dtype[Any]] = {
+    1: np.dtype(np.float32),
+    2: np.dtype(np.uint8),
+    3: np.dtype(np.int8),
+    4: np.dtype(np.uint16),
+    5: np.dtype(np.int16),
+    6: np.dtype(np.int32),
+    7: np.dtype(np.int64),
+    9: np.dtype(np.bool_),
+    10: np.dtype(np.float16),
+    11: np.dtype(np.float64),
+    12: np.dtype(np.uint32),
+    13: np.dtype(np.uint64),
+    16: np.dtype(ml_dtypes.bfloat16),
+}
+_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
+
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 1, 2, 13
+
+
+class DeviceTensor:
+    """An output in a GPU's memory. `torch.from_dlpack` and its like take it with no copy."""
+
+    __module__ = "tempra"
+
+    def __init__(self, buffer: _core.Buffer) -> None:
+        self._buffer = buffer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._buffer.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return DTYPES[self._buffer.dtype]
+
+    @property
+    def device(self) -> str:
+        return self._buffer.device
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host."""
+        return _to_numpy(self._buffer.to_host())
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, int(self.device.partition(":")[2])
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        # The run that made the tensor is complete, so it is ready on every stream.
+        if dl_device is not None and tuple(dl_device) == (_DLPACK_CPU, 0) and copy is not False:
+            return self._buffer.to_host().capsule()
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError(f"a tensor on {self.device} can be shared, or copied to the host")
+        return self._buffer.capsule()
+
+    def __repr__(self) -> str:
+        return f"DeviceTensor(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+
+
+class _HostMemory:
+    """The base of an output array, which keeps the library's memory alive."""
+
+    def __init__(self, buffer: _core.Buffer, itemsize: int) -> None:
+        self._buffer = buffer
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (buffer.address, False),
+            "shape": tuple(buffer.shape),
+            "typestr": f"u{itemsize}",
+        }
+
+
+def _to_numpy(buffer: _core.Buffer) -> NDArray[Any]:
+    dtype = DTYPES[buffer.dtype]
+    if 0 in buffer.shape:
+        return np.empty(buffer.shape, dtype)
+    return np.asarray(_HostMemory(buffer, dtype.itemsize)).view(dtype)
+
+
+def wrap_outputs(buffers: dict[str, _core.Buffer]) -> dict[str, Any]:
+    return {
+        name: _to_numpy(buffer) if buffer.device == "cpu" else DeviceTensor(buffer)
+        for name, buffer in buffers.items()
+    }
+
+
+def _from_numpy(label: str, array: NDArray[Any], writable: bool) -> _core.Buffer:
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    if dtype not in _NUMBERS:
+        names = ", ".join(str(known) for known in _NUMBERS)
+        raise InvalidArgumentError(f"{label}: expected one of {names}, found {array.dtype}")
+    flags = array.flags
+    usable = flags.c_contiguous and flags.aligned and array.dtype.isnative
+    if writable and not (usable and flags.writeable):
+        raise InvalidArgumentError(
+            f"{label}: expected a writable, aligned, C-contiguous array in native byte order"
+        )
+    if not usable:
+        array = array.astype(dtype, order="C")
+    return _core.Buffer(array.ctypes.data, _NUMBERS[dtype], array.shape, array)
+
+
+def convert(name: str, value: Any, stream: int, writable: bool) -> object:
+    """A Buffer or a DLPack capsule of `value`, which on a GPU is made ready for `stream`."""
+    label = f"{'output' if writable else 'input'} {name!r}"
+    if isinstance(value, np.ndarray) or (isinstance(value, np.generic) and not writable):
+        return _from_numpy(label, np.asarray(value), writable)
+    if isinstance(value, DeviceTensor):
+        return value._buffer
+    if not hasattr(value, "__dlpack__"):
+        raise InvalidArgumentError(
+            f"{label}: expected a NumPy array or a DLPack tensor, found {type(value).__name__}"
+        )
+    try:
+        on_gpu = value.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
+        arguments = {"stream": stream} if on_gpu else {}
+        try:
+            return value.__dlpack__(max_version=(1, 0), **arguments)
+        except TypeError:  # A library from before DLPack 1.
+            return value.__dlpack__(**arguments)
+    except Exception as error:
+        raise InvalidArgumentError(f"{label}: its library cannot share it: {error}") from error
