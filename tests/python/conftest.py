@@ -1,0 +1,67 @@
+import os
+from pathlib import Path
+
+import onnx
+import pytest
+import small_models
+
+import tempra
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked full")
+    parser.addoption(
+        "--models",
+        type=Path,
+        default=Path(__file__).parents[2] / ".cache" / "models",
+        help="the folder that keeps fetched and exported models",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("full") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="needs --full"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_kernel_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    os.environ["TEMPRA_CACHE_DIR"] = str(folder)
+    tempra.set_setting("cache_dir", folder)
+
+
+def _require(kind):
+    if kind != "cpu" and not any(device["kind"] == kind for device in tempra.devices()):
+        pytest.skip(f"no {kind} device")
+    return kind
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    return _require(request.param)
+
+
+@pytest.fixture(scope="session", params=["cuda"])
+def cuda(request):
+    """Puts "cuda" in the test's name, so that `-k cuda` selects every GPU test."""
+    return _require(request.param)
+
+
+@pytest.fixture(scope="session")
+def model_folder(request):
+    return request.config.getoption("--models")
+
+
+@pytest.fixture(scope="session")
+def mlp_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "mlp.onnx"
+    onnx.save(small_models.mlp(), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def mlp_engine(mlp_file, device):
+    return tempra.build(mlp_file, device=device)
