@@ -1,0 +1,86 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+
+namespace tempra {
+namespace {
+
+[[noreturn]] void fail_io(std::string_view action, const std::filesystem::path& path, int cause) {
+  fail(ErrorCode::io, "cannot {} {}: {}", action, quote(path.string()),
+       std::generic_category().message(cause));
+}
+
+}  // namespace
+
+std::shared_ptr<MappedFile> MappedFile::open(const std::filesystem::path& path) {
+  // O_NONBLOCK: opening a named pipe would otherwise wait for a writer.
+  int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) fail_io("read", path, errno);
+  struct stat status {};
+  int cause = fstat(descriptor, &status) == 0 ? 0 : errno;
+  if (cause == 0 && !S_ISREG(status.st_mode)) cause = S_ISDIR(status.st_mode) ? EISDIR : ESPIPE;
+  auto size = static_cast<size_t>(status.st_size);
+  void* data = nullptr;
+  if (cause == 0 && size > 0) {
+    data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    if (data == MAP_FAILED) cause = errno;
+  }
+  close(descriptor);
+  if (cause != 0) fail_io("read", path, cause);
+  return std::shared_ptr<MappedFile>(new MappedFile(static_cast<char*>(data), size));
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+void MappedFile::release(std::string_view part) const {
+  if (part.data() < data_ || part.data() + part.size() > data_ + size_) return;
+  auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  auto offset = static_cast<size_t>(part.data() - data_);
+  size_t begin = (offset + page - 1) / page * page;
+  size_t end = (offset + part.size()) / page * page;
+  if (begin < end) madvise(data_ + begin, end - begin, MADV_DONTNEED);
+}
+
+AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
+  static std::atomic<unsigned> counter;
+  do {
+    temporary_ = path_.parent_path() / fmt::format(".tempra-{}-{}.part", getpid(), counter++);
+    descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  } while (descriptor_ < 0 && errno == EEXIST);
+  if (descriptor_ < 0) fail_io("write", path_, errno);
+}
+
+AtomicFile::~AtomicFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+  if (!temporary_.empty()) unlink(temporary_.c_str());
+}
+
+void AtomicFile::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) fail_io("write", path_, errno);
+    if (written > 0) bytes.remove_prefix(static_cast<size_t>(written));
+  }
+}
+
+void AtomicFile::commit(bool durable) {
+  if ((durable && fsync(descriptor_) != 0) || close(std::exchange(descriptor_, -1)) != 0 ||
+      rename(temporary_.c_str(), path_.c_str()) != 0) {
+    fail_io("write", path_, errno);
+  }
+  temporary_.clear();
+}
+
+}  // namespace tempra

@@ -1,0 +1,58 @@
+#include "tempra/tensor.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+
+#include "base/dtype.h"
+#include "base/error.h"
+
+namespace tempra {
+
+Device Device::parse(std::string_view text) {
+  size_t colon = text.find(':');
+  Device device{std::string(text.substr(0, colon)), 0};
+  bool valid =
+      !device.kind.empty() && std::all_of(device.kind.begin(), device.kind.end(), [](char c) {
+        return (c >= 'a' && c <= 'z') || (c >= '0' && c <= '9') || c == '_';
+      });
+  if (valid && colon != std::string_view::npos) {
+    const char* end = text.data() + text.size();
+    auto parsed = std::from_chars(text.data() + colon + 1, end, device.index);
+    valid = parsed.ec == std::errc() && parsed.ptr == end && device.index >= 0;
+  }
+  if (!valid) {
+    fail(ErrorCode::invalid_argument, "expected a device such as cpu, cuda or cuda:1, found {}",
+         quote(text));
+  }
+  return device;
+}
+
+std::string Device::id() const {
+  return is_host() && index == 0 ? kind : fmt::format("{}:{}", kind, index);
+}
+
+Tensor::Tensor(DType dtype, std::vector<int64_t> shape)
+    : dtype_(dtype), shape_(std::move(shape)), size_(element_count(shape_)) {
+  constexpr size_t kAlignment = 64;
+  data_ = std::aligned_alloc(kAlignment, (byte_size() / kAlignment + 1) * kAlignment);
+  if (data_ == nullptr) {
+    fail(ErrorCode::out_of_memory, "the host has no room for a {} tensor of shape {} ({} bytes)",
+         dtype_name(dtype_), shape_text(shape_), byte_size());
+  }
+  owner_ = std::shared_ptr<void>(data_, std::free);
+}
+
+Tensor Tensor::view(void* data, DType dtype, std::vector<int64_t> shape, Device device,
+                    std::shared_ptr<void> owner) {
+  Tensor tensor;
+  tensor.dtype_ = dtype;
+  tensor.size_ = element_count(shape);
+  tensor.shape_ = std::move(shape);
+  tensor.device_ = std::move(device);
+  tensor.data_ = data;
+  tensor.owner_ = std::move(owner);
+  return tensor;
+}
+
+}  // namespace tempra
