@@ -1,0 +1,181 @@
+/* The C ABI between Tempra and a device back end.
+ *
+ * A plugin is a shared library named libtempra-<kind>.so that exports tempra_plugin_entry. Structs
+ * start with their size and only grow at the end. A function returns 0, or a tempra::ErrorCode
+ * whose message last_error gives on the same thread. Every call makes its own device current and
+ * restores the caller's. A stream, with what is prepared for it, serves one thread at a time; all
+ * else may be called from many threads at once.
+ *
+ * A region is a graph in the IR's binary form. Its inputs and its outputs are dense row-major
+ * buffers that do not overlap, so a layout shows as a transpose at its edge. An input named
+ * "constant" is a weight, which the kernel may repack. Its symbols are its own, numbered from 0.
+ */
+#ifndef TEMPRA_PLUGIN_H
+#define TEMPRA_PLUGIN_H
+
+/* NOLINTBEGIN(modernize-*, readability-identifier-naming): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TEMPRA_PLUGIN_ABI_VERSION 1
+
+typedef struct tempra_device tempra_device;
+typedef struct tempra_stream tempra_stream;
+typedef struct tempra_event tempra_event;
+typedef struct tempra_kernel tempra_kernel;
+typedef struct tempra_prepared tempra_prepared;
+typedef struct tempra_graph tempra_graph;
+
+typedef struct tempra_bytes {
+  const void* data;
+  size_t size;
+} tempra_bytes;
+
+/* A place in device memory. On the host side of a copy, `handle` is an address. */
+typedef struct tempra_buffer {
+  void* handle;
+  uint64_t offset;
+} tempra_buffer;
+
+/* What Tempra offers a plugin, for the life of the process. */
+typedef struct tempra_host {
+  size_t struct_size;
+  /* Levels: 0 error, 1 warning, 2 info, 3 debug. */
+  void (*log)(int level, const char* message);
+  /* A setting's current value, with numbers and sizes in decimal and booleans as 0 or 1; null for
+   * an unknown name. The text lasts until this thread's next call. */
+  const char* (*setting)(const char* name);
+} tempra_host;
+
+enum {
+  TEMPRA_DEVICE_HOST_MEMORY = 1, /* Its memory is the host's: no copy is ever needed. */
+  TEMPRA_DEVICE_ADDRESSES = 2,   /* A handle is an address, so callers' tensors can be bound. */
+  TEMPRA_DEVICE_SYNCHRONOUS = 4  /* Work is complete when the call that starts it returns. */
+};
+
+/* Its strings last as long as the plugin. */
+typedef struct tempra_device_info {
+  size_t struct_size;
+  const char* name;
+  const char* vendor;
+  const char* architecture;
+  const char* libraries; /* Lines of "name version": what timings and compiled code depend on. */
+  uint32_t flags;
+  int32_t rank; /* The best device has the highest: 0 for a CPU, 100 for a GPU. */
+  int32_t compute_units;
+  int32_t numa_node;  /* -1 if unknown. */
+  int32_t max_layers; /* The most layers that one region may join; 1 if it never joins any. */
+  uint64_t alignment; /* Of allocations, and of every offset that Tempra chooses. */
+  uint64_t memory_total;
+} tempra_device_info;
+
+enum {
+  /* Right for any input but slow: what others are checked against, and the last resort. It is
+   * timed only where the region has no other tactic. */
+  TEMPRA_TACTIC_FALLBACK = 1,
+  TEMPRA_TACTIC_CAPTURABLE = 2,
+  TEMPRA_TACTIC_DETERMINISTIC = 4
+};
+
+typedef struct tempra_tactic {
+  size_t struct_size;
+  const char* name;   /* Stable across runs and releases. */
+  const char* source; /* "own", "generated", or a library's name. */
+  uint32_t flags;
+} tempra_tactic;
+
+enum { TEMPRA_REGION_TF32 = 1 /* float32 products may round their operands to TF32. */ };
+
+typedef struct tempra_region {
+  size_t struct_size;
+  tempra_bytes graph;
+  uint32_t flags;
+  int32_t threads; /* The host threads that a launch will be given. */
+} tempra_region;
+
+enum { TEMPRA_COPY_TO_DEVICE, TEMPRA_COPY_TO_HOST, TEMPRA_COPY_ON_DEVICE };
+
+typedef struct tempra_launch {
+  size_t struct_size;
+  /* A caller's tensor may be aligned to its element alone, unless the device's alignment is more
+   * than 64: Tempra then copies one that is not aligned to 16 bytes. */
+  const tempra_buffer* inputs;
+  const tempra_buffer* outputs;
+  tempra_buffer workspace;
+  /* The kernel launched just before on this stream, with no other work between; else null. */
+  const tempra_kernel* previous;
+  uint32_t tag; /* Not 0. What take_fault gives if this launch meets a bad index. */
+} tempra_launch;
+
+typedef struct tempra_plugin {
+  size_t struct_size;
+  uint32_t abi_version;
+  const char* kind;
+  const char* (*last_error)(void);
+
+  /* Devices. device_count fails with the reason where there is none. Only open_device opens one,
+   * and it stays open for the life of the process. */
+  int (*device_count)(int32_t* count);
+  int (*device_info)(int32_t index, tempra_device_info* info);
+  int (*open_device)(int32_t index, tempra_device** device, uint64_t* memory_free);
+
+  /* Memory. A copy is ordered on its stream; the host's side must live until it is complete. */
+  int (*allocate)(tempra_device* device, uint64_t size, void** handle);
+  void (*release)(tempra_device* device, void* handle);
+  int (*copy)(tempra_stream* stream, tempra_buffer to, tempra_buffer from, uint64_t size, int kind);
+
+  /* Streams and events. `native` is null for a new stream, or points to the caller's. */
+  int (*create_stream)(tempra_device* device, void* const* native, int32_t threads,
+                       tempra_stream** stream);
+  void (*destroy_stream)(tempra_stream* stream);
+  /* The tag of a completed launch that met a bad index, or 0. It clears the record. */
+  uint32_t (*take_fault)(tempra_stream* stream);
+  /* Marks the stream's present end in `*event`, which is created if it is null. */
+  int (*record_event)(tempra_stream* stream, tempra_event** event);
+  /* Waits for `event`. With `since`, it also gives the microseconds between the two. */
+  int (*wait_event)(tempra_event* event, tempra_event* since, double* microseconds);
+  void (*destroy_event)(tempra_event* event);
+
+  /* Building. A back end claims a region by listing tactics for it, likeliest first; listing is
+   * cheap. Each tactic takes every size within the symbols' bounds. compile does the slow work and
+   * emits all that load needs; it fails as `unsupported` for a tactic that turns out not to fit. */
+  int (*list_tactics)(tempra_device* device, const tempra_region* region,
+                      void (*emit)(void* user, const tempra_tactic* tactic), void* user);
+  int (*compile)(tempra_device* device, const tempra_region* region, const char* tactic,
+                 void (*emit)(void* user, tempra_bytes code), void* user);
+
+  /* Running. None of these compiles or times anything. */
+  int (*load)(tempra_device* device, const tempra_region* region, const char* tactic,
+              tempra_bytes code, tempra_kernel** kernel);
+  void (*unload)(tempra_kernel* kernel);
+  /* Repacks a constant input on the host, for Tempra to upload and bind in its place. With `to`
+   * null it gives only the size, which is 0 where the kernel reads the input as it is. */
+  int (*pack)(const tempra_kernel* kernel, uint32_t input, const void* from, void* to,
+              uint64_t* size);
+  /* Fixes the symbols' values. The workspace must not shrink as they grow, if that can be had. */
+  int (*prepare)(const tempra_kernel* kernel, tempra_stream* stream, const int64_t* symbols,
+                 tempra_prepared** prepared, uint64_t* workspace);
+  void (*unprepare)(tempra_prepared* prepared);
+  int (*launch)(tempra_prepared* prepared, const tempra_launch* launch);
+
+  /* Capture; all null where the device has none. begin_capture fails as `unsupported` where this
+   * stream cannot be captured now, as when its owner is capturing: launch directly then. */
+  int (*begin_capture)(tempra_stream* stream);
+  int (*end_capture)(tempra_stream* stream, tempra_graph** graph);
+  int (*launch_graph)(tempra_graph* graph, tempra_stream* stream);
+  void (*destroy_graph)(tempra_graph* graph);
+} tempra_plugin;
+
+__attribute__((visibility("default"))) const tempra_plugin* tempra_plugin_entry(
+    const tempra_host* host);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, readability-identifier-naming) */
+
+#endif

@@ -1,0 +1,254 @@
+#include "sdk/backend.h"
+
+#include <mutex>
+#include <new>
+
+#include "base/error.h"
+#include "ir/binary.h"
+
+namespace tempra::sdk {
+namespace {
+
+struct State {
+  const tempra_host* host = nullptr;
+  std::unique_ptr<Backend> backend;
+  std::mutex mutex;
+  std::optional<std::vector<DeviceDescription>> devices;
+  tempra_plugin table{};
+};
+
+State& state() {
+  static auto* const state = new State;
+  return *state;
+}
+
+std::string& last_error() {
+  thread_local std::string message;
+  return message;
+}
+
+/// Turns an exception into a status.
+template <typename Body>
+int guarded(Body body) noexcept {
+  try {
+    body();
+    return 0;
+  } catch (const Error& error) {
+    last_error() = error.what();
+    return static_cast<int>(error.code());
+  } catch (const std::bad_alloc&) {
+    last_error() = "the host is out of memory";
+    return static_cast<int>(ErrorCode::out_of_memory);
+  } catch (const std::exception& error) {
+    last_error() = error.what();
+    return static_cast<int>(ErrorCode::internal);
+  }
+}
+
+const std::vector<DeviceDescription>& devices() {
+  std::lock_guard lock(state().mutex);
+  auto& devices = state().devices;
+  if (!devices) devices = state().backend->describe_devices();
+  return *devices;
+}
+
+std::string_view text(tempra_bytes bytes) {
+  return {static_cast<const char*>(bytes.data), bytes.size};
+}
+
+Region read(const tempra_region* region) {
+  return {ir::from_binary(text(region->graph)), (region->flags & TEMPRA_REGION_TF32) != 0,
+          region->threads};
+}
+
+struct LoadedKernel {
+  Region region;
+  std::unique_ptr<Kernel> kernel;
+};
+
+Device& get(tempra_device* device) { return *reinterpret_cast<Device*>(device); }
+Stream& get(tempra_stream* stream) { return *reinterpret_cast<Stream*>(stream); }
+Event& get(tempra_event* event) { return *reinterpret_cast<Event*>(event); }
+Prepared& get(tempra_prepared* prepared) { return *reinterpret_cast<Prepared*>(prepared); }
+CapturedGraph& get(tempra_graph* graph) { return *reinterpret_cast<CapturedGraph*>(graph); }
+const LoadedKernel& get(const tempra_kernel* kernel) {
+  return *reinterpret_cast<const LoadedKernel*>(kernel);
+}
+
+template <typename Handle, typename Object>
+void hand_over(Handle** handle, std::unique_ptr<Object> object) {
+  *handle = reinterpret_cast<Handle*>(object.release());
+}
+
+template <typename Handle>
+void destroy(Handle* handle) {
+  if (handle != nullptr) delete &get(handle);
+}
+
+void add_devices(tempra_plugin& table) {
+  table.device_count = [](int32_t* count) {
+    return guarded([&] { *count = static_cast<int32_t>(devices().size()); });
+  };
+  table.device_info = [](int32_t index, tempra_device_info* info) {
+    return guarded([&] {
+      const DeviceDescription& d = devices().at(index);
+      *info = {sizeof *info,        d.name.c_str(), d.vendor.c_str(), d.architecture.c_str(),
+               d.libraries.c_str(), d.flags,        d.rank,           d.compute_units,
+               d.numa_node,         d.max_layers,   d.alignment,      d.memory_total};
+    });
+  };
+  table.open_device = [](int32_t index, tempra_device** device, uint64_t* memory_free) {
+    return guarded([&] {
+      auto opened = state().backend->open(index);
+      *memory_free = opened->memory_free();
+      hand_over(device, std::move(opened));
+    });
+  };
+  table.allocate = [](tempra_device* device, uint64_t size, void** handle) {
+    return guarded([&] { *handle = get(device).allocate(size); });
+  };
+  table.release = [](tempra_device* device, void* handle) {
+    guarded([&] { get(device).release(handle); });
+  };
+}
+
+void add_streams(tempra_plugin& table) {
+  table.copy = [](tempra_stream* stream, tempra_buffer to, tempra_buffer from, uint64_t size,
+                  int kind) {
+    return guarded([&] {
+      if (size > 0) get(stream).copy(to, from, size, kind);
+    });
+  };
+  table.create_stream = [](tempra_device* device, void* const* native, int32_t threads,
+                           tempra_stream** stream) {
+    return guarded([&] {
+      auto given = native != nullptr ? std::optional(*native) : std::nullopt;
+      hand_over(stream, get(device).make_stream(given, threads));
+    });
+  };
+  table.destroy_stream = destroy;
+  table.take_fault = [](tempra_stream* stream) {
+    uint32_t tag = 0;
+    guarded([&] { tag = get(stream).take_fault(); });
+    return tag;
+  };
+  table.record_event = [](tempra_stream* stream, tempra_event** event) {
+    return guarded([&] {
+      if (*event == nullptr) hand_over(event, get(stream).make_event());
+      get(stream).record(get(*event));
+    });
+  };
+  table.wait_event = [](tempra_event* event, tempra_event* since, double* microseconds) {
+    return guarded([&] {
+      get(event).wait();
+      if (since != nullptr) *microseconds = get(event).microseconds_since(get(since));
+    });
+  };
+  table.destroy_event = destroy;
+}
+
+void add_kernels(tempra_plugin& table) {
+  table.list_tactics = [](tempra_device* device, const tempra_region* region,
+                          void (*emit)(void*, const tempra_tactic*), void* user) {
+    return guarded([&] {
+      for (const Tactic& tactic : get(device).list_tactics(read(region))) {
+        tempra_tactic entry{sizeof entry, tactic.name.c_str(), tactic.source.c_str(), tactic.flags};
+        emit(user, &entry);
+      }
+    });
+  };
+  table.compile = [](tempra_device* device, const tempra_region* region, const char* tactic,
+                     void (*emit)(void*, tempra_bytes), void* user) {
+    return guarded([&] {
+      std::string code = get(device).compile(read(region), tactic);
+      emit(user, {code.data(), code.size()});
+    });
+  };
+  table.load = [](tempra_device* device, const tempra_region* region, const char* tactic,
+                  tempra_bytes code, tempra_kernel** kernel) {
+    return guarded([&] {
+      auto loaded = std::make_unique<LoadedKernel>();
+      loaded->region = read(region);
+      loaded->kernel = get(device).load(loaded->region, tactic, text(code));
+      hand_over(kernel, std::move(loaded));
+    });
+  };
+  table.unload = destroy;
+  table.pack = [](const tempra_kernel* kernel, uint32_t input, const void* from, void* to,
+                  uint64_t* size) {
+    return guarded([&] {
+      *size = get(kernel).kernel->packed_size(input);
+      if (to != nullptr && *size > 0) get(kernel).kernel->pack(input, from, to);
+    });
+  };
+  table.prepare = [](const tempra_kernel* kernel, tempra_stream* stream, const int64_t* symbols,
+                     tempra_prepared** prepared, uint64_t* workspace) {
+    return guarded([&] {
+      size_t count = get(kernel).region.graph.symbols->table.size();
+      auto result = get(kernel).kernel->prepare(get(stream), {symbols, count});
+      *workspace = result->workspace();
+      hand_over(prepared, std::move(result));
+    });
+  };
+  table.unprepare = destroy;
+  table.launch = [](tempra_prepared* prepared, const tempra_launch* launch) {
+    return guarded([&] { get(prepared).launch(*launch); });
+  };
+}
+
+void add_capture(tempra_plugin& table) {
+  table.begin_capture = [](tempra_stream* stream) {
+    return guarded([&] { get(stream).begin_capture(); });
+  };
+  table.end_capture = [](tempra_stream* stream, tempra_graph** graph) {
+    return guarded([&] { hand_over(graph, get(stream).end_capture()); });
+  };
+  table.launch_graph = [](tempra_graph* graph, tempra_stream* stream) {
+    return guarded([&] { get(stream).launch(get(graph)); });
+  };
+  table.destroy_graph = destroy;
+}
+
+}  // namespace
+
+void log(LogLevel level, const std::string& message) {
+  if (state().host != nullptr) state().host->log(static_cast<int>(level), message.c_str());
+}
+
+std::string setting(const char* name) {
+  const char* value = state().host != nullptr ? state().host->setting(name) : nullptr;
+  if (value == nullptr) fail(ErrorCode::internal, "the back end needs the setting {}", name);
+  return value;
+}
+
+bool setting_is_on(const char* name) { return setting(name) != "0"; }
+
+int Region::input_index(ir::ValueId value) const {
+  for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    if (graph.inputs[i] == value) return static_cast<int>(i);
+  }
+  return -1;
+}
+
+bool Region::is_constant(ir::ValueId value) const {
+  int index = input_index(value);
+  return index >= 0 && graph.input_names[index] == "constant";
+}
+
+const tempra_plugin* make_plugin(const tempra_host* host, const char* kind,
+                                 std::unique_ptr<Backend> backend) {
+  State& plugin = state();
+  std::lock_guard lock(plugin.mutex);
+  plugin.host = host;
+  if (plugin.backend) return &plugin.table;
+  plugin.backend = std::move(backend);
+  plugin.table = {sizeof(tempra_plugin), TEMPRA_PLUGIN_ABI_VERSION, kind,
+                  [] { return last_error().c_str(); }};
+  add_devices(plugin.table);
+  add_streams(plugin.table);
+  add_kernels(plugin.table);
+  if (plugin.backend->captures()) add_capture(plugin.table);
+  return &plugin.table;
+}
+
+}  // namespace tempra::sdk

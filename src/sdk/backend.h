@@ -1,0 +1,123 @@
+// plugin.h as C++ classes: derive from these, throw Errors, and return make_plugin's table from
+// tempra_plugin_entry. plugin.h states each method's contract.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/graph.h"
+#include "tempra/plugin.h"
+
+namespace tempra::sdk {
+
+enum class LogLevel { error, warning, info, debug };
+void log(LogLevel level, const std::string& message);
+std::string setting(const char* name);
+bool setting_is_on(const char* name);
+
+/// For devices whose handles are addresses.
+inline void* address(tempra_buffer buffer) {
+  return static_cast<char*>(buffer.handle) + buffer.offset;
+}
+
+struct Region {
+  ir::Graph graph;
+  bool tf32 = false;
+  int threads = 1;
+
+  /// The place of `value` among the region's inputs, or -1.
+  int input_index(ir::ValueId value) const;
+  /// Whether `value` is an input that holds a weight.
+  bool is_constant(ir::ValueId value) const;
+};
+
+struct Tactic {
+  std::string name;
+  std::string source;
+  uint32_t flags = TEMPRA_TACTIC_CAPTURABLE | TEMPRA_TACTIC_DETERMINISTIC;
+};
+
+struct Interface {
+  Interface() = default;
+  Interface(const Interface&) = delete;
+  Interface& operator=(const Interface&) = delete;
+  virtual ~Interface() = default;
+};
+
+struct Event : Interface {
+  virtual void wait() = 0;
+  /// Both events are complete.
+  virtual double microseconds_since(Event& earlier) = 0;
+};
+
+struct CapturedGraph : Interface {};
+
+struct Stream : Interface {
+  virtual void copy(tempra_buffer to, tempra_buffer from, uint64_t size, int kind) = 0;
+  virtual uint32_t take_fault() = 0;
+  virtual std::unique_ptr<Event> make_event() = 0;
+  virtual void record(Event& event) = 0;
+  // For a back end that captures.
+  virtual void begin_capture() {}
+  virtual std::unique_ptr<CapturedGraph> end_capture() { return nullptr; }
+  virtual void launch(CapturedGraph& /*graph*/) {}
+};
+
+/// A kernel at fixed sizes on one stream. Both outlive it.
+struct Prepared : Interface {
+  virtual uint64_t workspace() const { return 0; }
+  virtual void launch(const tempra_launch& launch) = 0;
+};
+
+struct Kernel : Interface {
+  /// 0 where the kernel reads this constant input as it is.
+  virtual uint64_t packed_size(uint32_t /*input*/) const { return 0; }
+  virtual void pack(uint32_t /*input*/, const void* /*from*/, void* /*to*/) const {}
+  virtual std::unique_ptr<Prepared> prepare(Stream& stream,
+                                            std::span<const int64_t> symbols) const = 0;
+};
+
+struct Device : Interface {
+  virtual uint64_t memory_free() = 0;
+  virtual void* allocate(uint64_t size) = 0;
+  virtual void release(void* handle) = 0;
+  virtual std::unique_ptr<Stream> make_stream(std::optional<void*> native, int threads) = 0;
+  virtual std::vector<Tactic> list_tactics(const Region& region) = 0;
+  virtual std::string compile(const Region& region, std::string_view tactic) = 0;
+  /// The region outlives the kernel.
+  virtual std::unique_ptr<Kernel> load(const Region& region, std::string_view tactic,
+                                       std::string_view code) = 0;
+};
+
+struct DeviceDescription {
+  std::string name;
+  std::string vendor;
+  std::string architecture;
+  std::string libraries;
+  uint32_t flags = 0;
+  int rank = 0;
+  int compute_units = 1;
+  int numa_node = -1;
+  int max_layers = 1;
+  uint64_t alignment = 64;
+  uint64_t memory_total = 0;
+};
+
+struct Backend : Interface {
+  /// Called once. Throws the reason where there is no device.
+  virtual std::vector<DeviceDescription> describe_devices() = 0;
+  virtual std::unique_ptr<Device> open(int index) = 0;
+  virtual bool captures() const { return false; }
+};
+
+/// The plugin's table. The back end and its devices are never destroyed: drivers may be gone by
+/// the time that static destructors run.
+const tempra_plugin* make_plugin(const tempra_host* host, const char* kind,
+                                 std::unique_ptr<Backend> backend);
+
+}  // namespace tempra::sdk
