@@ -1,0 +1,27 @@
+// Reads an ONNX model and lowers it to the IR.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+
+#include "ir/graph.h"
+#include "tempra/tempra.hpp"
+
+namespace tempra::onnx {
+
+struct ImportOptions {
+  /// By input name. A range also covers the other inputs that share its dimensions' names.
+  std::map<std::string, ShapeRange> shapes;
+};
+
+/// Each size of each input is a constant or a bare symbol. The graph's constants keep the model's
+/// files mapped.
+ir::Graph import_file(const std::filesystem::path& path, const ImportOptions& options = {});
+
+/// For a model with no external data. The graph does not refer to `bytes`.
+ir::Graph import_bytes(std::span<const std::byte> bytes, const ImportOptions& options = {});
+
+}  // namespace tempra::onnx

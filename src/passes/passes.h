@@ -1,0 +1,21 @@
+// Rewrites of the whole graph, which hold for every device.
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "ir/graph.h"
+
+namespace tempra::passes {
+
+/// Sees the graph after each pass.
+using Trace = std::function<void(std::string_view pass, const ir::Graph& graph)>;
+
+/// Folds constants, merges views and products, and recognizes composites.
+ir::Graph simplify(const ir::Graph& graph, const Trace& trace = {});
+
+/// Computes in `dtype`, a float type. Inputs and outputs keep their types, and what a 16-bit type
+/// cannot hold stays in float32.
+ir::Graph set_precision(const ir::Graph& graph, DType dtype);
+
+}  // namespace tempra::passes
