@@ -1,0 +1,103 @@
+#include "backends/trial.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/dtype.h"
+#include "base/random.h"
+#include "reference/evaluate.h"
+
+namespace tempra::test {
+namespace {
+
+Range default_range(DType dtype) {
+  if (dtype == DType::boolean) return {0, 1};
+  if (is_float(dtype)) return {-1, 1};
+  return is_unsigned(dtype) ? Range{0, 40} : Range{-20, 20};
+}
+
+Tensor random_input(DType dtype, const ir::Ints& shape, Range range, uint64_t seed) {
+  Tensor uniform(DType::float32, shape);
+  fill_random(uniform, seed);
+  Tensor result(dtype, shape);
+  bool real = is_float(dtype);
+  for (int64_t i = 0; i < result.size(); ++i) {
+    double share = (uniform.data<float>()[i] + 1.0) / 2;
+    double value = range.low + share * (range.high - range.low + (real ? 0 : 1));
+    set_double(result, i, real ? value : std::floor(value));
+  }
+  return result;
+}
+
+/// The error allowed in an element, as a share of its size plus the output's typical size. It
+/// follows the narrowest float in the region; sums may be taken in any order.
+double tolerance_of(const Case& test, const ir::Graph& graph) {
+  bool sums = std::any_of(graph.nodes.begin(), graph.nodes.end(),
+                          [](const ir::Node& node) { return node.op >= ir::Op::scatter; });
+  double tolerance = test.tf32 ? 4e-3 : 1e-12;
+  for (const ir::Value& value : graph.values) {
+    DType dtype = value.type.dtype;
+    if (dtype == DType::float32) tolerance = std::max(tolerance, sums ? 5e-5 : 2e-6);
+    if (dtype == DType::float16) tolerance = std::max(tolerance, sums ? 1e-2 : 3e-3);
+    if (dtype == DType::bfloat16) tolerance = std::max(tolerance, sums ? 6e-2 : 2e-2);
+  }
+  return tolerance;
+}
+
+double root_mean_square(const Tensor& tensor) {
+  double sum = 0;
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    double value = get_double(tensor, i);
+    if (std::isfinite(value)) sum += value * value;
+  }
+  return std::sqrt(sum / static_cast<double>(tensor.size()));
+}
+
+std::string place(int64_t index, const ir::Ints& shape) {
+  ir::Ints coordinates(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) {
+    coordinates[axis] = index % shape[axis];
+  }
+  return shape_text(coordinates);
+}
+
+}  // namespace
+
+Trial::Trial(const Case& test, const ir::Graph& graph, ir::Ints values)
+    : symbols(std::move(values)), tolerance_(tolerance_of(test, graph)) {
+  for (int i = 0; i < static_cast<int>(graph.inputs.size()); ++i) {
+    const ir::Type& type = graph.type(graph.inputs[i]);
+    Range range = test.ranges.contains(i) ? test.ranges.at(i) : default_range(type.dtype);
+    inputs.push_back(random_input(type.dtype, evaluate(type.shape, symbols), range, i));
+  }
+  if (test.edit) test.edit(inputs);
+  const ir::Type& output = graph.type(graph.outputs.at(0));
+  expected = test.faults ? Tensor(output.dtype, evaluate(output.shape, symbols))
+                         : reference::evaluate(graph, inputs, symbols).at(0);
+}
+
+void Trial::judge(std::string_view output) const {
+  Tensor found(expected.dtype(), expected.shape());
+  std::memcpy(found.data(), output.data(), found.byte_size());
+  bool real = is_float(found.dtype());
+  double typical = root_mean_square(expected);
+  int64_t wrong = 0;
+  std::string examples;
+  for (int64_t i = 0; i < found.size(); ++i) {
+    double a = get_double(found, i);
+    double b = get_double(expected, i);
+    bool right = !real               ? get_integer(found, i) == get_integer(expected, i)
+                 : !std::isfinite(b) ? a == b || (std::isnan(a) && std::isnan(b))
+                                     : std::abs(a - b) <= tolerance_ * (std::abs(b) + typical);
+    if (!right && ++wrong <= 4) {
+      examples += fmt::format("\n  {} is {:.9g}, not {:.9g}", place(i, found.shape()), a, b);
+    }
+  }
+  if (wrong > 0) {
+    fail(ErrorCode::internal, "{} of the {} elements of {} are wrong (relative error {:.2g}){}",
+         wrong, found.size(), shape_text(found.shape()), relative_error(found, expected), examples);
+  }
+}
+
+}  // namespace tempra::test
