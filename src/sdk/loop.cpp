@@ -150,7 +150,7 @@ Register fold_term(LoopBuilder& builder, const ir::Graph& graph, const ir::Node&
 bool finish_from(LoopBuilder& builder, const ir::Node& anchor, const Index& index,
                  std::vector<Register> operands, const Placed& target) {
   auto end = builder.set_anchor(anchor, index, std::move(operands), target.value);
-  if (end) builder.store(target, *end);
+  if (end) builder.store(target, *end, builder.pull(target.value, *end));
   return end.has_value();
 }
 
@@ -171,7 +171,8 @@ LoopProgram lower_elementwise(const Memory& memory, const Placed& target) {
   auto loops = loops_over(shape, stride_order(memory.graph, target.strides));
   return lower(memory, loops, true,
                [&](LoopBuilder& builder) {
-                 builder.store(target, builder.counters(static_cast<int>(shape.size())));
+                 Index index = builder.counters(static_cast<int>(shape.size()));
+                 builder.store(target, index, builder.pull(target.value, index));
                  return true;
                })
       .value();
@@ -199,6 +200,34 @@ std::optional<LoopProgram> lower_fold(const Memory& memory, const ir::Node& anch
   });
   if (program) follow_store(graph, *program);
   return program;
+}
+
+std::vector<LoopProgram> lower_scatter(const Memory& memory, const ir::Node& scatter,
+                                       const Placed& target) {
+  if (target.value != scatter.output()) return {};
+  LoopProgram copy = lower_elementwise(memory, {scatter.inputs[0], target.strides});
+  copy.stores[0].buffer = target.value;
+
+  const ir::Type& updates = memory.graph.type(scatter.inputs[2]);
+  ir::Reduction reduction = scatter.reduction();
+  std::vector<Loop> loops = loops_over(updates.shape);
+  loops[0].folded = reduction != ir::Reduction::none;
+  Memory after = memory;
+  after.placed.push_back(target);
+  auto update = lower(after, loops, true, [&](LoopBuilder& builder) {
+    Index index = builder.counters(updates.rank());
+    Register value = builder.pull(scatter.inputs[2], index);
+    index[0] = builder.position(scatter.inputs[1], {index[0]}, memory.graph.shape(target.value)[0]);
+    if (reduction != ir::Reduction::none) {
+      Opcode fn = reduction == ir::Reduction::sum ? Opcode::add : Opcode::mul;
+      if (reduction == ir::Reduction::max) fn = Opcode::max;
+      if (reduction == ir::Reduction::min) fn = Opcode::min;
+      value = builder.apply(fn, updates.dtype, {builder.pull(target.value, index), value});
+    }
+    builder.store(target, index, value);
+    return true;
+  });
+  return {copy, update.value()};
 }
 
 void merge_loops(LoopProgram& program, bool across_axes) {

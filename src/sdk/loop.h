@@ -114,6 +114,11 @@ std::optional<LoopProgram> lower_epilogue(const Memory& memory, const ir::Node& 
 std::optional<LoopProgram> lower_fold(const Memory& memory, const ir::Node& anchor,
                                       const Placed& target);
 
+/// A scatter whose result is the target, as two programs with no anchor: a copy, and then the
+/// updates, whose folded loops must run in order. Empty for another target.
+std::vector<LoopProgram> lower_scatter(const Memory& memory, const ir::Node& scatter,
+                                       const Placed& target);
+
 /// Joins neighbouring loops that every address walks as one. With `across_axes` false, loops of
 /// different axes stay apart. Folded loops never join others.
 void merge_loops(LoopProgram& program, bool across_axes = true);

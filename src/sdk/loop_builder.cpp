@@ -345,18 +345,23 @@ Register LoopBuilder::concat(const ir::Node& node, const Index& index, Register 
   return result == kNoRegister ? constant(dtype, 0) : result;
 }
 
+Address LoopBuilder::position(ValueId indices, const Index& index, const Dim& size,
+                              Register guard) {
+  Register value = pull(indices, index, guard);
+  if (graph_.dtype(indices) != DType::int64) value = apply(Opcode::cast, DType::int64, {value});
+  return from_register(
+      apply(Opcode::wrap_index, DType::int64, {value, integer(zero() + size)}, guard));
+}
+
 Register LoopBuilder::gather(const ir::Node& node, const Index& index, Register guard) {
   auto first = index.begin() + node.integer("axis");
   auto last = first + graph_.type(node.inputs[1]).rank();
   const Dim& size = graph_.shape(node.inputs[0])[node.integer("axis")];
-  Register position = pull(node.inputs[1], {first, last}, guard);
-  if (graph_.dtype(node.inputs[1]) != DType::int64)
-    position = apply(Opcode::cast, DType::int64, {position});
-  position = apply(Opcode::wrap_index, DType::int64, {position, integer(zero() + size)}, guard);
+  Address row = position(node.inputs[1], {first, last}, size, guard);
   // A bad index becomes 0, which an empty axis lacks too.
   guard = both(guard, inside({zero()}, {size}));
   Index inner(index.begin(), first);
-  inner.push_back(from_register(position));
+  inner.push_back(row);
   inner.insert(inner.end(), last, index.end());
   return pull(node.inputs[0], inner, guard);
 }
@@ -395,10 +400,9 @@ std::optional<Index> LoopBuilder::set_anchor(const ir::Node& anchor, const Index
   return end != chain_.end() ? std::optional(end->second) : std::nullopt;
 }
 
-void LoopBuilder::store(const Placed& target, const Index& index) {
+void LoopBuilder::store(const Placed& target, const Index& index, Register value) {
   Shape strides =
       target.strides.empty() ? dense_strides(graph_.shape(target.value)) : target.strides;
-  Register value = pull(target.value, index);
   program_.stores.push_back({target.value, value, locate(index, strides)});
 }
 

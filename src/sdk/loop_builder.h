@@ -41,6 +41,10 @@ class LoopBuilder {
   Register pull_or(ir::ValueId value, const Index& index, Register fill,
                    Register guard = kNoRegister);
 
+  /// An element of `indices`, wrapped and checked against `size`.
+  Address position(ir::ValueId indices, const Index& index, const Dim& size,
+                   Register guard = kNoRegister);
+
   Register constant(DType dtype, double value);
   Register apply(ir::Opcode fn, DType dtype, std::vector<Register> operands,
                  Register guard = kNoRegister);
@@ -49,7 +53,7 @@ class LoopBuilder {
   /// Gives the target's index, or nothing where the two are not related element for element.
   std::optional<Index> set_anchor(const ir::Node& anchor, const Index& index,
                                   std::vector<Register> operands, ir::ValueId target);
-  void store(const Placed& target, const Index& index);
+  void store(const Placed& target, const Index& index, Register value);
   LoopProgram finish() && { return std::move(program_); }
 
  private:

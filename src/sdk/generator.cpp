@@ -1,0 +1,155 @@
+// Which schedules suit a region. kernel_writer.cpp prints them.
+#include "sdk/generator.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/error.h"
+#include "sdk/kernel_writer.h"
+
+namespace tempra::sdk {
+namespace {
+
+using ir::Op;
+
+constexpr int kMostLanes = 8;
+
+struct Lowered {
+  const ir::Node* anchor = nullptr;
+  std::vector<LoopProgram> programs;  // Empty where the generator cannot take the region.
+};
+
+Lowered lower(const Region& region) {
+  const ir::Graph& graph = region.graph;
+  auto anchors = find_anchors(graph);
+  if (anchors.size() > 1 || graph.outputs.size() != 1) return {};
+  Memory memory{graph};
+  Placed target{graph.outputs[0]};
+  Lowered lowered{anchors.empty() ? nullptr : anchors[0]};
+  if (anchors.empty()) {
+    lowered.programs = {lower_elementwise(memory, target)};
+  } else if (anchors[0]->op == Op::scatter) {
+    lowered.programs = lower_scatter(memory, *anchors[0], target);
+  } else if (auto program = lower_fold(memory, *anchors[0], target)) {
+    lowered.programs = {*program};
+  }
+  for (LoopProgram& program : lowered.programs) merge_loops(program);
+  return lowered;
+}
+
+int64_t typical_passes(const Region& region, const LoopProgram& program, bool folded) {
+  Dim count = 1;
+  for (int k : find_loops(program, folded)) count = count * program.loops[k].extent;
+  return count.evaluate(region.graph.symbols->typical());
+}
+
+int lanes_for(const LoopProgram& program, bool along_fold) {
+  return Printer::widest_lanes(program, vector_loop(program, along_fold), kMostLanes);
+}
+
+/// Whether the anchor's first operand lies in memory along this loop.
+bool reads_along(const LoopProgram& program, int loop) {
+  for (Register r = 0; loop >= 0 && r < program.anchor; ++r) {
+    const Instruction& it = program.instructions[r];
+    if (it.kind == Instruction::load && it.address.steps[loop] == 1) return true;
+  }
+  return false;
+}
+
+/// The power of two that gives each thread about `passes` of `work`.
+int team_for(int64_t work, int64_t passes, int most) {
+  auto threads = static_cast<uint64_t>(std::clamp<int64_t>((work + passes - 1) / passes, 1, most));
+  return static_cast<int>(std::bit_ceil(threads));
+}
+
+std::vector<Schedule> schedules(const Region& region, const ir::Node* anchor,
+                                const LoopProgram& program) {
+  int across = lanes_for(program, false);
+  if (anchor == nullptr || anchor->op == Op::scatter) {
+    return {{across}, {std::max(across / 4, 1)}};
+  }
+  int64_t results = typical_passes(region, program, false);
+  int64_t depth = typical_passes(region, program, true);
+  if (anchor->op == Op::prefix_scan) return {{1, true, team_for(depth, 16, 256)}};
+  int along = lanes_for(program, true);
+  if (anchor->op == Op::softmax || anchor->op == Op::normalize) {
+    return {{along, true, team_for(depth / along, 4, 512)},
+            {along, true, team_for(depth / along, 1, 512)}};
+  }
+  // Teams pay only where the results alone cannot fill a GPU.
+  constexpr int64_t kBusyThreads = 1 << 17;
+  std::vector<Schedule> list;
+  bool rows = reads_along(program, vector_loop(program, true));
+  if (rows && depth >= 16 && (anchor->op == Op::reduce || results < kBusyThreads / 8)) {
+    list.push_back({along, true, team_for(depth / along, 4, 256)});
+    list.push_back({along, true, team_for(depth / along, 1, 256)});
+  }
+  if (results / across < kBusyThreads && depth >= 32 &&
+      reads_along(program, vector_loop(program, false))) {
+    list.push_back({across, false, team_for(depth, 8, 64)});
+    list.push_back({across, false, team_for(depth, 2, 128)});
+  }
+  list.push_back({across});
+  list.push_back({std::max(across / 2, 1)});
+  list.push_back({std::max(across / 4, 1)});
+  return list;
+}
+
+/// Whether each result costs so much that a tiled kernel or a library will always win.
+bool is_heavy(const Region& region, const ir::Node* anchor, const LoopProgram& program) {
+  if (anchor == nullptr || (anchor->op != Op::matmul && anchor->op != Op::conv)) return false;
+  constexpr int64_t kMostProducts = int64_t{1} << 24;
+  int64_t depth = typical_passes(region, program, true);
+  bool depthwise = anchor->op == Op::conv && region.graph.shape(anchor->inputs[1])[1] == 1;
+  return !depthwise && depth * typical_passes(region, program, false) > kMostProducts;
+}
+
+}  // namespace
+
+std::string Schedule::name() const {
+  std::string text = fmt::format("v{}", lanes);
+  if (team > 1 || along_fold) text += fmt::format(".{}{}", along_fold ? "row" : "column", team);
+  return text;
+}
+
+std::vector<GeneratedTactic> generated_tactics(const Region& region) {
+  Lowered lowered = lower(region);
+  if (lowered.programs.empty()) return {};
+  const LoopProgram& program = lowered.programs[0];
+  std::vector<Schedule> list;
+  if (!is_heavy(region, lowered.anchor, program)) list = schedules(region, lowered.anchor, program);
+  Schedule plain;
+  plain.along_fold = lowered.anchor != nullptr && keeps_rows(*lowered.anchor);
+  list.push_back(plain);
+  std::vector<GeneratedTactic> tactics;
+  for (auto it = list.begin(); it != list.end(); ++it) {
+    if (std::find(it + 1, list.end(), *it) != list.end()) continue;
+    tactics.push_back({{"generated." + it->name(), "generated"}, *it});
+  }
+  // Without an anchor the plain schedule can be the best, as where sizes are odd.
+  if (lowered.anchor != nullptr &&
+      (tactics.size() > 1 || is_heavy(region, lowered.anchor, program))) {
+    tactics.back().tactic.flags |= TEMPRA_TACTIC_FALLBACK;
+  }
+  return tactics;
+}
+
+std::vector<KernelSource> generate(const Region& region, const Schedule& schedule,
+                                   Dialect dialect) {
+  Lowered lowered = lower(region);
+  std::vector<KernelSource> kernels;
+  for (LoopProgram& program : lowered.programs) {
+    Schedule fitted = schedule;
+    fitted.lanes = std::min(schedule.lanes, lanes_for(program, schedule.along_fold));
+    kernels.push_back(write_kernel(region, lowered.anchor, std::move(program), fitted, dialect));
+  }
+  return kernels;
+}
+
+KernelSource generate_elementwise(const Region& region, LoopProgram program, Dialect dialect) {
+  merge_loops(program);
+  Schedule schedule{lanes_for(program, false)};
+  return write_kernel(region, nullptr, std::move(program), schedule, dialect);
+}
+
+}  // namespace tempra::sdk

@@ -1,0 +1,308 @@
+// Prints whole kernels. A block holds several teams, and each team makes one pass of the loops
+// that are not folded; its members share the folded ones. Teams past the end repeat the last pass
+// and store nothing, so that every thread reaches every barrier.
+#include "sdk/kernel_writer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "base/dtype.h"
+#include "base/error.h"
+
+namespace tempra::sdk {
+namespace {
+
+using ir::Op;
+using ir::Opcode;
+using ir::Reduction;
+
+class KernelWriter {
+ public:
+  KernelWriter(const Region& region, LoopProgram program, const Schedule& schedule, Dialect dialect)
+      : schedule_(schedule),
+        dialect_(dialect),
+        outer_(find_loops(program, false)),
+        folded_(find_loops(program, true)),
+        printer_(region, program, vector_loop(program, schedule.along_fold), schedule.lanes),
+        anchor_(program.anchor),
+        // Teams across results keep at least four neighbours, so that a load fills a sector.
+        threads_(std::max(128, schedule.team * (schedule.along_fold ? 1 : 4))),
+        teams_(threads_ / schedule.team) {
+    if (anchor_ != kNoRegister) {
+      term_ = program.instructions[anchor_].operands[0];
+      dtype_ = program.instructions[term_].dtype;
+      type_ = register_type(dtype_);
+    }
+  }
+
+  KernelSource write(const ir::Node* anchor) {
+    Dim results = printer_.passes(outer_);
+    std::string body;
+    if (anchor_ == kNoRegister) {
+      body = "if (!live) return;\n" + printer_.open_loops(folded_) + printer_.ending() + close();
+    } else if (anchor->op == Op::prefix_scan) {
+      body = scan();
+    } else if (keeps_rows(*anchor)) {
+      body = anchor->op == Op::softmax ? softmax() : normalize(*anchor);
+    } else {
+      bool product = anchor->op == Op::matmul || anchor->op == Op::conv;
+      Reduction reduction = product ? Reduction::sum : anchor->reduction();
+      body = reduction >= Reduction::argmax ? position(reduction) : fold(reduction);
+    }
+    std::string text = printer_.prelude(dialect_);
+    text += fmt::format("KERNEL({}) run({}) {{\n{}{}", threads_, printer_.parameters(),
+                        printer_.bindings(), shared_);
+    text += fmt::format(
+        "const int thread = THREAD_ID, member = thread {0} {2}, team = thread {1} {2};\n"
+        "const idx wanted = (idx)BLOCK_ID * {3} + team;\n"
+        "const bool live = wanted < {4};\n",
+        schedule_.along_fold ? '%' : '/', schedule_.along_fold ? '/' : '%',
+        schedule_.along_fold ? schedule_.team : teams_, teams_, results.text());
+    text += printer_.counters(outer_, "live ? wanted : " + (results - 1).text());
+    text += "RELEASE_NEXT();\nAWAIT_INPUTS();\n" + body + "}\n";
+    return {text, printer_.buffers(), threads_, ceil_div(results, teams_)};
+  }
+
+ private:
+  /// A variable that the team combines, of `count` lanes.
+  struct Shared {
+    std::string type;
+    std::string name;
+  };
+
+  std::string close() const { return std::string(folded_.size(), '}') + "\n"; }
+
+  std::string depth() const {
+    return (printer_.passes(folded_) * (schedule_.along_fold ? schedule_.lanes : 1)).text();
+  }
+
+  std::string term() const { return printer_.instructions(0, anchor_); }
+
+  std::string call(Opcode fn, const std::vector<std::string>& operands) const {
+    return scalar_call(fn, dtype_, dtype_, operands);
+  }
+
+  /// `body` for this member's share of the folded loops.
+  std::string share(const std::string& body) const {
+    if (schedule_.team == 1) return "{" + printer_.open_loops(folded_) + body + close() + "}\n";
+    return fmt::format("for (idx pass = member; pass < {}; pass += {}) {{\n{}{}}}\n",
+                       printer_.passes(folded_).text(), schedule_.team,
+                       printer_.counters(folded_, "pass"), body);
+  }
+
+  /// Leaves every member with the whole team's result. Each variable is an array of `count`, and
+  /// `merge` folds `other_<name>` into `<name>[l]`. Members of a warp swap through shuffles, and
+  /// warps through shared memory, where all add in one order and so get the same bits.
+  std::string combine(const std::vector<Shared>& variables, int count, const std::string& merge) {
+    int warp = dialect_ == Dialect::cuda ? 32 : 1;
+    int stride = schedule_.along_fold ? 1 : teams_;
+    int end = stride * schedule_.team;
+    auto each = [&](const std::function<std::string(const Shared&)>& statement,
+                    const std::string& last) {
+      return fmt::format("UNROLL for (int l = 0; l < {}; ++l) {{ {} {} }}\n", count,
+                         join(variables, " ", statement), last);
+    };
+    std::string text;
+    for (; stride < std::min(warp, end); stride *= 2) {
+      text += each(
+          [&](const Shared& v) {
+            return fmt::format("const {0} other_{1} = SHUFFLE_XOR({1}[l], {2});", v.type, v.name,
+                               stride);
+          },
+          merge);
+    }
+    if (stride >= end) return text;
+    for (const Shared& v : variables) {
+      shared_ += fmt::format("SHARED {} all_{}[{}][{}];\n", v.type, v.name, count, threads_);
+    }
+    text += each(
+        [](const Shared& v) { return fmt::format("all_{0}[l][thread] = {0}[l];", v.name); }, "");
+    text += fmt::format("BARRIER();\n{{ const int first = thread & ~{};\n", end - stride);
+    text += each([](const Shared& v) { return fmt::format("{0}[l] = all_{0}[l][first];", v.name); },
+                 "");
+    text += fmt::format("for (int at = first + {0}; at < first + {1}; at += {0})\n", stride, end);
+    text += each(
+        [](const Shared& v) {
+          return fmt::format("const {0} other_{1} = all_{1}[l][at];", v.type, v.name);
+        },
+        merge);
+    return text + "}\n";
+  }
+
+  /// The lanes that have results of their own, and the index of a lane's.
+  int result_lanes() const { return schedule_.along_fold ? 1 : schedule_.lanes; }
+  std::string lane() const { return schedule_.along_fold ? "[0]" : "[l]"; }
+  std::string result(const std::string& name) const {
+    return name + (printer_.varies(anchor_) ? lane() : "[0]");
+  }
+
+  std::string declare(const std::string& type, const std::string& name,
+                      const std::string& value) const {
+    return fmt::format("{0} {1}[{2}]; UNROLL for (int l = 0; l < {2}; ++l) {1}[l] = {3};\n", type,
+                       name, result_lanes(), value);
+  }
+
+  /// Folds `value` into a new variable `name`, over `passes`, which wraps a statement.
+  std::string accumulate(const std::string& name, Reduction reduction, const std::string& value,
+                         const std::function<std::string(const std::string&)>& passes) {
+    Opcode fn = Opcode::add;
+    double identity = 0;
+    if (reduction == Reduction::product) std::tie(fn, identity) = std::pair(Opcode::mul, 1);
+    if (reduction == Reduction::max) std::tie(fn, identity) = std::pair(Opcode::max, -INFINITY);
+    if (reduction == Reduction::min) std::tie(fn, identity) = std::pair(Opcode::min, INFINITY);
+    std::string own = name + lane();
+    return declare(type_, name, literal(dtype_, identity)) +
+           passes(printer_.each_lane(own + " = " + call(fn, {own, value}) + ";")) +
+           combine({{type_, name}}, result_lanes(),
+                   name + "[l] = " + call(fn, {name + "[l]", "other_" + name}) + ";");
+  }
+
+  std::string finish(const std::string& value) const {
+    return "if (live && member == 0) {\n" + printer_.define(anchor_, value) + printer_.ending() +
+           "}\n";
+  }
+
+  std::string fold(Reduction reduction) {
+    std::string text = accumulate("total", reduction, printer_[term_],
+                                  [&](const std::string& step) { return share(term() + step); });
+    if (reduction != Reduction::mean) return text + finish(result("total"));
+    return text +
+           finish(call(Opcode::div, {result("total"), fmt::format("({})({})", type_, depth())}));
+  }
+
+  std::string position(Reduction reduction) {
+    // A NaN beats every number, and of equals the first wins.
+    auto take = [&](const std::string& at, const std::string& value, const std::string& place) {
+      return fmt::format(
+          "if ({2} >= 0 && (place{0} < 0 || {1} {3} best{0} || ({1} != {1} && best{0} == best{0}) "
+          "|| "
+          "(({1} == best{0} || {1} != {1}) && {2} < place{0}))) {{ best{0} = {1}; place{0} = {2}; "
+          "}}",
+          at, value, place, reduction == Reduction::argmax ? '>' : '<');
+    };
+    std::string here = folded_.empty()
+                           ? "0"
+                           : fmt::format("(i{}{})", folded_[0], schedule_.along_fold ? " + l" : "");
+    return declare(type_, "best", "0") + declare("i64", "place", "-1") +
+           share(term() + printer_.each_lane(take(lane(), printer_[term_], here))) +
+           combine({{type_, "best"}, {"i64", "place"}}, result_lanes(),
+                   take("[l]", "other_best", "other_place")) +
+           finish("max(" + result("place") + ", 0)");
+  }
+
+  /// How many passes of a row each member keeps in registers; 0 if it computes them anew.
+  int64_t kept() const {
+    constexpr int64_t kMostKept = 64;
+    int64_t passes = ceil_div(printer_.passes(folded_), schedule_.team).upper();
+    return passes <= kMostKept / schedule_.lanes ? std::max<int64_t>(passes, 1) : 0;
+  }
+
+  std::string row_element() const { return kept() > 0 ? "row[n][l]" : printer_[term_]; }
+
+  /// `body` for this member's share of the row, with row_element() at hand.
+  std::string over_row(const std::string& body) const {
+    if (kept() == 0) return share(term() + body);
+    return fmt::format(
+        "UNROLL for (int n = 0; n < {}; ++n) {{\nconst idx pass = member + n * {};\n"
+        "if (pass < {}) {{\n{}{}}} }}\n",
+        kept(), schedule_.team, printer_.passes(folded_).text(), printer_.counters(folded_, "pass"),
+        body);
+  }
+
+  std::string read_row() const {
+    if (kept() == 0) return "";
+    return fmt::format("{} row[{}][{}];\n", type_, kept(), schedule_.lanes) +
+           over_row(term() + printer_.each_lane("row[n][l] = " + printer_[term_] + ";"));
+  }
+
+  std::string row_total(const std::string& name, Reduction reduction, const std::string& value) {
+    return accumulate(name, reduction, value,
+                      [&](const std::string& step) { return over_row(step); });
+  }
+
+  std::string write_row(const std::string& value) const {
+    std::string lane_zero = printer_.varies(anchor_) ? "" : "const int l = 0;\n";
+    return "if (live) {\n" +
+           over_row(lane_zero + printer_.define(anchor_, value) + printer_.ending()) + "}\n";
+  }
+
+  std::string softmax() {
+    std::string power = call(Opcode::exp, {row_element() + " - top[0]"});
+    std::string text = read_row() + row_total("top", Reduction::max, row_element());
+    text += row_total("total", Reduction::sum, power);
+    return text + fmt::format("const {} scale = 1 / total[0];\n", type_) +
+           write_row(power + " * scale");
+  }
+
+  std::string normalize(const ir::Node& node) {
+    std::string text = read_row();
+    std::string centered = row_element();
+    if (node.integer("center") != 0) {
+      text += row_total("total", Reduction::sum, row_element());
+      text += fmt::format("const {} mean = total[0] / ({});\n", type_, depth());
+      centered = "(" + centered + " - mean)";
+    }
+    text += row_total("squares", Reduction::sum, centered + " * " + centered);
+    text += fmt::format("const {} scale = rsqrt(squares[0] / ({}) + {});\n", type_, depth(),
+                        literal(dtype_, node.real("epsilon")));
+    return text + write_row(centered + " * scale");
+  }
+
+  /// Each member sums one stretch of the row, and then walks it again from the sum before it.
+  std::string scan() {
+    shared_ += fmt::format("SHARED {} sums[{}];\n", type_, threads_);
+    auto stretch = [&](const std::string& after) {
+      return fmt::format(
+          "for (idx pass = member * length; pass < min((member + 1) * length, {}); ++pass) {{\n"
+          "{}{}sum = {};\n{}}}\n",
+          depth(), printer_.counters(folded_, "pass"), term(),
+          call(Opcode::add, {"sum", printer_[term_]}), after);
+    };
+    return fmt::format("const idx length = {};\n{} sum = 0;\n",
+                       ceil_div(printer_.passes(folded_), schedule_.team).text(), type_) +
+           stretch("") + "sums[thread] = sum;\nBARRIER();\nsum = 0;\n" +
+           "for (int at = thread - member; at < thread; ++at) sum = " +
+           call(Opcode::add, {"sum", "sums[at]"}) + ";\nif (live) " +
+           stretch(printer_.define(anchor_, "sum") + printer_.ending());
+  }
+
+  Schedule schedule_;
+  Dialect dialect_;
+  std::vector<int> outer_;
+  std::vector<int> folded_;
+  Printer printer_;
+  Register anchor_;
+  int threads_;
+  int teams_;
+  Register term_ = kNoRegister;
+  DType dtype_ = DType::float32;
+  std::string type_;
+  std::string shared_;  // Declarations, which OpenCL wants at the top of the kernel.
+};
+
+}  // namespace
+
+std::vector<int> find_loops(const LoopProgram& program, bool folded) {
+  std::vector<int> loops;
+  for (size_t k = 0; k < program.loops.size(); ++k) {
+    if (program.loops[k].folded == folded) loops.push_back(static_cast<int>(k));
+  }
+  return loops;
+}
+
+int vector_loop(const LoopProgram& program, bool folded) {
+  std::vector<int> loops = find_loops(program, folded);
+  return loops.empty() ? -1 : loops.back();
+}
+
+bool keeps_rows(const ir::Node& anchor) {
+  return anchor.op == Op::softmax || anchor.op == Op::normalize || anchor.op == Op::prefix_scan;
+}
+
+KernelSource write_kernel(const Region& region, const ir::Node* anchor, LoopProgram program,
+                          const Schedule& schedule, Dialect dialect) {
+  return KernelWriter(region, std::move(program), schedule, dialect).write(anchor);
+}
+
+}  // namespace tempra::sdk

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "sdk/generator.h"
+
+namespace tempra::sdk {
+
+/// The program's folded loops, or its others.
+std::vector<int> find_loops(const LoopProgram& program, bool folded);
+/// The innermost of those, or -1.
+int vector_loop(const LoopProgram& program, bool folded);
+/// Whether the anchor gives a result for each element of a row, not one for the row.
+bool keeps_rows(const ir::Node& anchor);
+
+KernelSource write_kernel(const Region& region, const ir::Node* anchor, LoopProgram program,
+                          const Schedule& schedule, Dialect dialect);
+
+}  // namespace tempra::sdk

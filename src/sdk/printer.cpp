@@ -1,0 +1,293 @@
+#include "sdk/printer.h"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "base/dtype.h"
+#include "base/error.h"
+
+namespace tempra::sdk {
+namespace {
+
+constexpr const char* kCudaPrelude =
+#include "prelude.cuh.inc"
+    ;
+constexpr const char* kOpenClPrelude =
+#include "prelude.cl.inc"
+    ;
+constexpr const char* kScalarFunctions =
+#include "scalar.cuh.inc"
+    ;
+
+std::string decode(DType dtype, const std::string& stored) {
+  return is_half(dtype) ? fmt::format("from_{}({})", dtype_name(dtype), stored) : stored;
+}
+
+std::string encode(DType dtype, const std::string& value) {
+  return is_half(dtype) ? fmt::format("to_{}({})", dtype_name(dtype), value) : value;
+}
+
+}  // namespace
+
+Printer::Printer(const Region& region, LoopProgram program, int vector_loop, int lanes)
+    : region_(region),
+      program_(std::move(program)),
+      vector_loop_(lanes > 1 ? vector_loop : -1),
+      lanes_(lanes) {
+  bool anchor_varies = vector_loop_ >= 0 && (!program_.loops[vector_loop_].folded ||
+                                             program_.stores[0].address.steps[vector_loop_] != 0);
+  for (const Instruction& instruction : program_.instructions) {
+    bool lanes_differ = instruction.guard != kNoRegister && varies(instruction.guard);
+    for (Register operand : instruction.operands) lanes_differ = lanes_differ || varies(operand);
+    if (instruction.kind == Instruction::load || instruction.kind == Instruction::index) {
+      lanes_differ = lanes_differ || varies(instruction.address);
+    }
+    varies_.push_back(instruction.kind == Instruction::anchor ? anchor_varies : lanes_differ);
+    if (instruction.kind == Instruction::load) add_buffer(instruction.buffer);
+  }
+  for (Store& store : program_.stores) {
+    if (region.input_index(store.buffer) >= 0) store.buffer = kResult;
+    add_buffer(store.buffer);
+  }
+}
+
+int Printer::widest_lanes(const LoopProgram& program, int loop, int most) {
+  if (loop < 0) return 1;
+  auto fit = [&](DType dtype, const Address& address) {
+    if (address.steps[loop] == 1) most = std::min(most, static_cast<int>(16 / dtype_size(dtype)));
+  };
+  for (const Instruction& instruction : program.instructions) {
+    if (instruction.kind == Instruction::load) fit(instruction.dtype, instruction.address);
+  }
+  for (const Store& store : program.stores)
+    fit(program.instructions[store.value].dtype, store.address);
+  while (!program.loops[loop].extent.divisible_by(most)) most /= 2;
+  return most;
+}
+
+void Printer::add_buffer(ir::ValueId buffer) {
+  if (std::find(buffers_.begin(), buffers_.end(), buffer) == buffers_.end())
+    buffers_.push_back(buffer);
+}
+
+DType Printer::dtype_of(ir::ValueId buffer) const {
+  return region_.graph.dtype(buffer == kResult ? region_.graph.outputs[0] : buffer);
+}
+
+bool Printer::needs_wide_index() const {
+  // Half of int32's range leaves room for padding and for the last block's idle threads.
+  auto wide = [](const Dim& dim) { return dim.lower() < -(1 << 30) || dim.upper() > 1 << 30; };
+  const ir::Graph& graph = region_.graph;
+  bool any = false;
+  for (const ir::Value& value : graph.values) any = any || wide(value.type.size());
+  for (size_t id = 0; id < graph.symbols->table.size(); ++id) {
+    any = any || wide(graph.symbols->dim(static_cast<int>(id)));
+  }
+  for (const Instruction& instruction : program_.instructions)
+    any = any || wide(instruction.address.offset);
+  return any;
+}
+
+std::string Printer::vector_type(DType dtype) const {
+  return fmt::format("{}_x{}", storage_type(dtype), lanes_);
+}
+
+std::string Printer::prelude(Dialect dialect) const {
+  std::string text;
+  if (is_half(dtype_of(program_.stores[0].buffer))) text += "#define NARROW_RESULT\n";
+  text += dialect == Dialect::cuda ? kCudaPrelude : kOpenClPrelude;
+  text += kScalarFunctions;
+  text += fmt::format("\ntypedef {} idx;\n", needs_wide_index() ? "i64" : "i32");
+  std::set<std::string> declared;
+  for (ir::ValueId buffer : buffers_) {
+    DType dtype = dtype_of(buffer);
+    if (lanes_ == 1 || !declared.insert(vector_type(dtype)).second) continue;
+    text += fmt::format("typedef struct __attribute__((aligned({}))) {{ {} e[{}]; }} {};\n",
+                        std::min<size_t>(16, dtype_size(dtype) * lanes_), storage_type(dtype),
+                        lanes_, vector_type(dtype));
+  }
+  return text;
+}
+
+std::string Printer::parameters() const {
+  std::string text;
+  for (ir::ValueId buffer : buffers_) {
+    bool stored = std::any_of(program_.stores.begin(), program_.stores.end(),
+                              [&](const Store& store) { return store.buffer == buffer; });
+    std::string_view role = region_.is_constant(buffer) ? "WEIGHT" : "INPUT";
+    text += fmt::format("{}({}, b{}), ", stored ? "OUTPUT" : role, storage_type(dtype_of(buffer)),
+                        buffer);
+  }
+  for (size_t id = 0; id < region_.graph.symbols->table.size(); ++id)
+    text += fmt::format("i64 size{}, ", id);
+  return text + "OUTPUT(u32, fault), u32 tag";
+}
+
+std::string Printer::arguments() const {
+  std::string text;
+  for (ir::ValueId buffer : buffers_) text += fmt::format("b{}, ", buffer);
+  for (size_t id = 0; id < region_.graph.symbols->table.size(); ++id)
+    text += fmt::format("size{}, ", id);
+  return text + "fault, tag";
+}
+
+std::string Printer::bindings() const {
+  std::string text = "BIND(u32, fault);\n";
+  for (ir::ValueId buffer : buffers_) {
+    text += fmt::format("BIND({}, b{});\n", storage_type(dtype_of(buffer)), buffer);
+  }
+  for (size_t id = 0; id < region_.graph.symbols->table.size(); ++id) {
+    text += fmt::format("const idx s{0} = (idx)size{0};\n", id);
+  }
+  return text;
+}
+
+Dim Printer::passes(const std::vector<int>& loops) const {
+  Dim count = 1;
+  for (int k : loops)
+    count = count * floor_div(program_.loops[k].extent, k == vector_loop_ ? lanes_ : 1);
+  return count;
+}
+
+std::string Printer::counters(const std::vector<int>& loops, const std::string& pass) const {
+  std::string text;
+  std::string rest = fmt::format("({})({})", needs_wide_index() ? "u64" : "u32", pass);
+  for (size_t n = loops.size(); n-- > 0;) {
+    int k = loops[n];
+    std::string extent = passes({k}).text();
+    text += fmt::format("const idx i{} = (idx)({}) * {};\n", k,
+                        n == 0 ? rest : fmt::format("{} % ({})", rest, extent),
+                        k == vector_loop_ ? lanes_ : 1);
+    rest += fmt::format(" / ({})", extent);
+  }
+  return text;
+}
+
+std::string Printer::open_loops(const std::vector<int>& loops) const {
+  constexpr int64_t kMostUnrolled = 32;
+  std::string text;
+  for (size_t n = 0; n < loops.size(); ++n) {
+    int k = loops[n];
+    Dim within = passes({loops.begin() + static_cast<int>(n), loops.end()});
+    text += fmt::format("{0}for (idx i{1} = 0; i{1} < {2}; i{1} += {3}) {{\n",
+                        within.is_constant() && within.value() <= kMostUnrolled ? "UNROLL " : "", k,
+                        program_.loops[k].extent.text(), k == vector_loop_ ? lanes_ : 1);
+  }
+  return text;
+}
+
+bool Printer::varies(const Address& address) const {
+  return (vector_loop_ >= 0 && address.steps[vector_loop_] != 0) ||
+         std::any_of(address.indirect.begin(), address.indirect.end(),
+                     [&](const auto& term) { return varies(term.first); });
+}
+
+bool Printer::is_vector(const Address& address) const {
+  bool vector =
+      vector_loop_ >= 0 && address.steps[vector_loop_] == 1 && address.offset.divisible_by(lanes_);
+  for (size_t k = 0; k < address.steps.size(); ++k) {
+    vector =
+        vector && (static_cast<int>(k) == vector_loop_ || address.steps[k].divisible_by(lanes_));
+  }
+  for (const auto& [value, factor] : address.indirect) {
+    vector = vector && !varies(value) && factor.divisible_by(lanes_);
+  }
+  return vector;
+}
+
+std::string Printer::address(const Address& address, bool with_lane) const {
+  std::vector<std::string> terms;
+  auto add = [&](const std::string& value, const Dim& factor) {
+    if (factor != 0)
+      terms.push_back(factor == 1 ? value : fmt::format("{} * ({})", value, factor.text()));
+  };
+  for (size_t k = 0; k < address.steps.size(); ++k) {
+    bool lane = with_lane && static_cast<int>(k) == vector_loop_;
+    add(lane ? fmt::format("(i{} + l)", k) : fmt::format("i{}", k), address.steps[k]);
+  }
+  for (const auto& [value, factor] : address.indirect) add("(idx)" + (*this)[value], factor);
+  if (address.offset != 0 || terms.empty()) terms.push_back("(" + address.offset.text() + ")");
+  return join(terms, " + ");
+}
+
+std::string Printer::operator[](Register value) const {
+  return fmt::format("r{}{}", value, varies(value) ? "[l]" : "");
+}
+
+std::string Printer::each_lane(const std::string& statement) const {
+  return fmt::format("UNROLL for (int l = 0; l < {}; ++l) {{ {} }}\n", lanes_, statement);
+}
+
+std::string Printer::define(Register value, const std::string& expression) const {
+  std::string type = register_type(program_.instructions[value].dtype);
+  if (!varies(value)) return fmt::format("const {} r{} = {};\n", type, value, expression);
+  return fmt::format("{} r{}[{}]; ", type, value, lanes_) +
+         each_lane(fmt::format("r{}[l] = {};", value, expression));
+}
+
+std::string Printer::load(Register value) const {
+  const Instruction& load = program_.instructions[value];
+  bool guarded = load.guard != kNoRegister;
+  if (is_vector(load.address) && !(guarded && varies(load.guard))) {
+    return fmt::format(
+               "{0} v{1} = {{{{0}}}}; if ({2}) v{1} = *(GLOBAL const {0}*)(b{3} + ({4}));\n",
+               vector_type(load.dtype), value, guarded ? (*this)[load.guard] : "1", load.buffer,
+               address(load.address, false)) +
+           define(value, decode(load.dtype, fmt::format("v{}.e[l]", value)));
+  }
+  std::string element =
+      decode(load.dtype, fmt::format("b{}[{}]", load.buffer, address(load.address, true)));
+  return define(value,
+                guarded ? fmt::format("{} ? {} : 0", (*this)[load.guard], element) : element);
+}
+
+std::string Printer::instruction(Register value) const {
+  const Instruction& it = program_.instructions[value];
+  if (it.kind == Instruction::load) return load(value);
+  if (it.kind == Instruction::index) return define(value, address(it.address, true));
+  if (it.kind == Instruction::constant) {
+    return define(value, is_float(it.dtype) ? literal(it.dtype, it.real)
+                                            : fmt::format("({}){:#x}", storage_type(it.dtype),
+                                                          static_cast<uint64_t>(it.integer)));
+  }
+  std::vector<std::string> operands;
+  for (Register operand : it.operands) operands.push_back((*this)[operand]);
+  if (it.fn == ir::Opcode::wrap_index) {
+    return define(value, fmt::format("wrap_index({}, {}, fault, tag)", join(operands, ", "),
+                                     it.guard == kNoRegister ? "true" : (*this)[it.guard]));
+  }
+  DType from = program_.instructions[it.operands.back()].dtype;
+  return define(value, scalar_call(it.fn, from, it.dtype, operands));
+}
+
+std::string Printer::instructions(Register begin, Register end) const {
+  std::string text;
+  for (Register value = begin; value < end; ++value) text += instruction(value);
+  return text;
+}
+
+std::string Printer::ending() const {
+  return instructions(program_.anchor + 1, static_cast<Register>(program_.instructions.size())) +
+         stores();
+}
+
+std::string Printer::stores() const {
+  std::string text;
+  for (const Store& store : program_.stores) {
+    DType dtype = dtype_of(store.buffer);
+    std::string value = encode(dtype, (*this)[store.value]);
+    if (is_vector(store.address)) {
+      text += fmt::format("{{ {0} v; {1}*(GLOBAL {0}*)(b{2} + ({3})) = v; }}\n", vector_type(dtype),
+                          each_lane("v.e[l] = " + value + ";"), store.buffer,
+                          address(store.address, false));
+    } else {
+      std::string statement =
+          fmt::format("b{}[{}] = {};", store.buffer, address(store.address, true), value);
+      text += varies(store.address) ? each_lane(statement) : statement + "\n";
+    }
+  }
+  return text;
+}
+
+}  // namespace tempra::sdk
