@@ -44,6 +44,7 @@ class Builder {
 
   /// The origins of the nodes that are added from now on without their own.
   void set_origins(std::vector<std::string> origins) { origins_ = std::move(origins); }
+  const std::vector<std::string>& origins() const { return origins_; }
   /// Notes that the node that makes `value` also stands for these ONNX nodes.
   void add_origins(ValueId value, const std::vector<std::string>& origins);
 

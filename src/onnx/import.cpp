@@ -1,0 +1,83 @@
+#include "onnx/import.h"
+
+#include <algorithm>
+
+#include "onnx/call.h"
+#include "onnx/inputs.h"
+#include "onnx/scope.h"
+
+namespace tempra::onnx {
+namespace {
+
+/// The nodes that use each operator that has no lowering.
+class MissingOperators {
+ public:
+  explicit MissingOperators(const ModelProto& model) : model_(model) { search(model.graph); }
+
+  void refuse() const {
+    if (nodes_.empty()) return;
+    std::string message = "the model uses operators that are not supported:";
+    for (const auto& [type, names] : nodes_) {
+      message += fmt::format("\n  {} in {} {}", quote(type), names.size() == 1 ? "node" : "nodes",
+                             join(names, ", ", quote));
+    }
+    throw Error(ErrorCode::unsupported, message, nodes_.begin()->second[0]);
+  }
+
+ private:
+  void search(const GraphProto& start) {
+    std::vector<const GraphProto*> pending = {&start};
+    std::set<const GraphProto*> seen;
+    while (!pending.empty()) {
+      const GraphProto* graph = pending.back();
+      pending.pop_back();
+      if (!seen.insert(graph).second) continue;
+      for (const NodeProto& node : graph->nodes) {
+        if (const FunctionProto* function = model_.function(node)) {
+          pending.push_back(&function->body);
+        } else if (find_lowering(node) == nullptr) {
+          nodes_[node.full_type()].push_back(node.name);
+        }
+        for (const AttributeProto& attribute : node.attributes) {
+          if (attribute.graph) pending.push_back(attribute.graph.get());
+        }
+      }
+    }
+  }
+
+  const ModelProto& model_;
+  std::map<std::string, std::vector<std::string>> nodes_;
+};
+
+ir::Graph import_model(const ModelProto& model, TensorReader tensors,
+                       const ImportOptions& options) {
+  MissingOperators(model).refuse();
+  FoldingBuilder builder(std::make_shared<ir::Symbols>());
+  Scope scope(model, tensors, builder);
+  Inputs inputs = declare_inputs(model.graph, options, builder.symbols());
+  for (size_t i = 0; i < inputs.values.size(); ++i) {
+    std::string_view name = inputs.values[i]->name;
+    scope.define(name, {&builder, builder.input(inputs.types[i], std::string(name))});
+  }
+  std::vector<Value> outputs = scope.run();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    builder.output(outputs[i].id, std::string(model.graph.outputs[i].name));
+  }
+  ir::Graph graph = std::move(builder).finish();
+  settle_typical_values(graph, inputs.ranged);
+  return graph;
+}
+
+}  // namespace
+
+ir::Graph import_file(const std::filesystem::path& path, const ImportOptions& options) {
+  std::shared_ptr<MappedFile> file = MappedFile::open(path);
+  return import_model(parse_model(file->bytes(), quote(path.string())), {path, file}, options);
+}
+
+ir::Graph import_bytes(std::span<const std::byte> bytes, const ImportOptions& options) {
+  std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  return import_model(parse_model(text, "the data"), {}, options);
+}
+
+}  // namespace tempra::onnx

@@ -1,0 +1,186 @@
+// The field numbers are those of onnx.proto.
+#include "onnx/model.h"
+
+#include "base/error.h"
+#include "onnx/wire.h"
+
+namespace tempra::onnx {
+namespace {
+
+void parse_graph(std::string_view bytes, GraphProto& graph, int depth);
+
+std::string_view parse_domain(std::string_view domain) { return domain == "ai.onnx" ? "" : domain; }
+
+std::string function_key(std::string_view domain, std::string_view name,
+                         std::string_view overload) {
+  return fmt::format("{}\n{}\n{}", domain, name, overload);
+}
+
+AttributeProto parse_attribute(std::string_view bytes, int depth) {
+  AttributeProto attribute;
+  int64_t kind = 0;
+  for (Fields field(bytes); field.next();) {
+    switch (field.number()) {
+      case 1: attribute.name = field.bytes(); break;
+      case 2:
+      case 7: field.append_floats(attribute.reals); break;
+      case 3:
+      case 8: field.append(attribute.ints); break;
+      case 4: attribute.text = field.bytes(); break;
+      case 5: attribute.tensor = field.bytes(); break;
+      case 6:
+        attribute.graph = std::make_shared<GraphProto>();
+        parse_graph(field.bytes(), *attribute.graph, depth + 1);
+        break;
+      case 20: kind = field.integer(); break;
+      case 21: attribute.reference = field.bytes(); break;
+      default: break;
+    }
+  }
+  // A writer may leave out a single number that is zero.
+  if (kind == 1) attribute.reals.resize(1);
+  if (kind == 2) attribute.ints.resize(1);
+  return attribute;
+}
+
+NodeProto parse_node(std::string_view bytes, int depth) {
+  NodeProto node;
+  for (Fields field(bytes); field.next();) {
+    switch (field.number()) {
+      case 1: node.inputs.push_back(field.bytes()); break;
+      case 2: node.outputs.push_back(field.bytes()); break;
+      case 3: node.name = field.bytes(); break;
+      case 4: node.type = field.bytes(); break;
+      case 5: node.attributes.push_back(parse_attribute(field.bytes(), depth)); break;
+      case 7: node.domain = parse_domain(field.bytes()); break;
+      case 8: node.overload = field.bytes(); break;
+      default: break;
+    }
+  }
+  if (node.name.empty()) {
+    node.name = fmt::format("{}_{}", node.type, node.outputs.empty() ? "" : node.outputs[0]);
+  }
+  return node;
+}
+
+std::vector<DimProto> parse_shape(std::string_view bytes) {
+  std::vector<DimProto> shape;
+  for (Fields field(bytes); field.next();) {
+    if (field.number() != 1) continue;
+    DimProto& dim = shape.emplace_back();
+    for (Fields part(field.bytes()); part.next();) {
+      if (part.number() == 1) dim.value = part.integer();
+      if (part.number() == 2) dim.name = part.bytes();
+    }
+    // Some converters write these for a size that they do not know.
+    if (dim.value.value_or(0) < 0) dim.value.reset();
+    if (dim.name == "?" || dim.name == "None" || dim.name == "-1") dim.name = {};
+  }
+  return shape;
+}
+
+ValueProto parse_value(std::string_view bytes) {
+  ValueProto value;
+  for (Fields field(bytes); field.next();) {
+    if (field.number() == 1) value.name = field.bytes();
+    if (field.number() != 2) continue;
+    for (Fields type(field.bytes()); type.next();) {
+      if (type.number() != 1) continue;
+      value.is_tensor = true;
+      for (Fields part(type.bytes()); part.next();) {
+        if (part.number() == 1) value.dtype = part.integer();
+        if (part.number() == 2) value.shape = parse_shape(part.bytes());
+      }
+    }
+  }
+  return value;
+}
+
+void parse_initializer(std::string_view bytes, GraphProto& graph) {
+  for (Fields field(bytes); field.next();) {
+    if (field.number() == 8) graph.initializers[field.bytes()] = bytes;
+  }
+}
+
+void parse_graph(std::string_view bytes, GraphProto& graph, int depth) {
+  constexpr int kDeepest = 64;
+  if (depth > kDeepest) fail(ErrorCode::unsupported, "graphs are nested over {} deep", kDeepest);
+  for (Fields field(bytes); field.next();) {
+    switch (field.number()) {
+      case 1: graph.nodes.push_back(parse_node(field.bytes(), depth)); break;
+      case 5: parse_initializer(field.bytes(), graph); break;
+      case 11: graph.inputs.push_back(parse_value(field.bytes())); break;
+      case 12: graph.outputs.push_back(parse_value(field.bytes())); break;
+      case 15: fail(ErrorCode::unsupported, "sparse initializers are not supported");
+      default: break;
+    }
+  }
+}
+
+/// Sets `opset` if the entry is for ONNX's own domain.
+void parse_opset(std::string_view bytes, int64_t& opset) {
+  std::string_view domain;
+  int64_t version = 0;
+  for (Fields field(bytes); field.next();) {
+    if (field.number() == 1) domain = parse_domain(field.bytes());
+    if (field.number() == 2) version = field.integer();
+  }
+  if (domain.empty()) opset = version;
+}
+
+void parse_function(std::string_view bytes, ModelProto& model) {
+  FunctionProto function;
+  std::string_view domain;
+  std::string_view name;
+  std::string_view overload;
+  for (Fields field(bytes); field.next();) {
+    switch (field.number()) {
+      case 1: name = field.bytes(); break;
+      case 4: function.body.inputs.push_back({field.bytes()}); break;
+      case 5: function.body.outputs.push_back({field.bytes()}); break;
+      case 7: function.body.nodes.push_back(parse_node(field.bytes(), 0)); break;
+      case 9: parse_opset(field.bytes(), function.opset); break;
+      case 10: domain = parse_domain(field.bytes()); break;
+      case 11: function.defaults.push_back(parse_attribute(field.bytes(), 0)); break;
+      case 13: overload = field.bytes(); break;
+      default: break;
+    }
+  }
+  model.functions[function_key(domain, name, overload)] = std::move(function);
+}
+
+}  // namespace
+
+std::string NodeProto::full_type() const {
+  return domain.empty() ? std::string(type) : fmt::format("{}.{}", domain, type);
+}
+
+const FunctionProto* ModelProto::function(const NodeProto& node) const {
+  if (functions.empty()) return nullptr;
+  auto found = functions.find(function_key(node.domain, node.type, node.overload));
+  return found == functions.end() ? nullptr : &found->second;
+}
+
+ModelProto parse_model(std::string_view bytes, std::string_view what) {
+  auto refuse = [&](std::string_view cause) {
+    fail(ErrorCode::invalid_model, "{} is not an ONNX model: {}", what, cause);
+  };
+  if (bytes.empty()) refuse("it is empty");
+  if (bytes.starts_with("version https://git-lfs"))
+    refuse("it is a Git LFS pointer; fetch the file");
+  if (bytes.starts_with("PK\3\4")) refuse("it is a zip archive; export the model to ONNX first");
+  ModelProto model;
+  try {
+    for (Fields field(bytes); field.next();) {
+      if (field.number() == 7) parse_graph(field.bytes(), model.graph, 0);
+      if (field.number() == 8) parse_opset(field.bytes(), model.opset);
+      if (field.number() == 25) parse_function(field.bytes(), model);
+    }
+  } catch (const protozero::exception&) {
+    refuse("it is in another format, damaged or cut short");
+  }
+  if (model.graph.outputs.empty()) refuse("it has no graph with outputs");
+  return model;
+}
+
+}  // namespace tempra::onnx

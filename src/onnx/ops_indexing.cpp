@@ -1,0 +1,140 @@
+// Operators whose data says where elements come from or go. Each flattens the indexed axes into
+// rows, and gathers or scatters those.
+#include <algorithm>
+
+#include "onnx/call.h"
+
+namespace tempra::onnx {
+namespace {
+
+Value checked(Value index, const Dim& size) {
+  return map(Opcode::wrap_index, {index.cast(DType::int64), index.number(size)});
+}
+
+/// The place in the flattened `x` of each element that `indices` picks along `axis`.
+Value element_places(Value x, Value indices, int64_t axis) {
+  expect(x.rank() == indices.rank(), "data and indices of one rank");
+  Shape strides = dense_strides(x.shape());
+  Value places = checked(indices, x.dim(axis)) * x.number(strides[axis]);
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    if (i == axis || indices.dim(i) == 1) continue;
+    x.builder->require(
+        x.builder->less(x.dim(i), indices.dim(i)),
+        fmt::format("indices of shape {} do not fit data of shape {}",
+                    describe(*x.builder, indices.shape()), describe(*x.builder, x.shape())));
+    places = places + indices.positions(i) * x.number(strides[i]);
+  }
+  return places;
+}
+
+/// `x` as rows, and the row that each tuple in the last axis of the indices names.
+struct Rows {
+  Value table;
+  Value places;
+};
+
+Rows tuple_rows(Value x, Value indices, int64_t batch_axes) {
+  int64_t used = batch_axes + indices.dim(-1).value();
+  Shape tuples = indices.dims(0, indices.rank() - 1);
+  Shape strides = dense_strides(x.dims(0, used));
+  Value places = x.number(0).broadcast(tuples);
+  Value grid = places;
+  for (int64_t i = 0; i < used; ++i) {
+    Value index =
+        i < batch_axes ? grid.positions(i) : indices.narrow(-1, i - batch_axes, 1).reshape(tuples);
+    places = places + checked(index, x.dim(i)) * x.number(strides[i]);
+  }
+  return {x.reshape(Shape{product(x.dims(0, used))} + x.dims(used, x.rank())), places};
+}
+
+Value scatter_rows(Call& c, const Rows& rows) {
+  constexpr Reduction kReductions[] = {Reduction::none, Reduction::sum, Reduction::product,
+                                       Reduction::max, Reduction::min};
+  Reduction reduction = kReductions[c.choice("reduction", {"none", "add", "mul", "max", "min"})];
+  Shape row = rows.table.dims(1, rows.table.rank());
+  Shape count = {rows.places.size()};
+  Value updates = c[2].expect(rows.places.shape() + row).reshape(count + row);
+  return c
+      .value(c.builder.scatter(rows.table.id, rows.places.reshape(count).id, updates.id, reduction))
+      .reshape(c[0].shape());
+}
+
+Results scatter_elements(Call& c) {
+  Value x = c[0];
+  Value places = element_places(x, c[1], x.axis(c.integer("axis", 0)));
+  return scatter_rows(c, {x.reshape({x.size()}), places});
+}
+
+/// The places in the flattened `x` of the elements that are not zero.
+Value nonzero_places(Value x) {
+  FoldingBuilder& b = *x.builder;
+  Dim size = x.size();
+  Value chosen = x.reshape({size}).cast(DType::boolean);
+  Value ones = chosen.cast(DType::int64);
+  Value total = ones.reduce(Reduction::sum, {0});
+  int64_t most = std::min(size.upper(), Dim::kUnbounded);
+  int64_t typical = std::clamp<int64_t>(size.evaluate(b.symbols().typical()), 0, most);
+  auto known = b.known(total.id);
+  Dim count = known ? (*known)[0] : b.bind(total.id, {"", 0, typical, most})[0];
+  // The elements that are not chosen all go to one spare row at the end.
+  Value rows = where(chosen, x.with(b.prefix_scan(ones.id, 0)) - 1, x.number(count));
+  Value empty = x.number(0).broadcast({count + 1});
+  return x.with(b.scatter(empty.id, rows.id, ones.positions(0).id, Reduction::none))
+      .narrow(0, 0, count);
+}
+
+Results nonzero(Call& c) {
+  Value x = c[0];
+  Value places = nonzero_places(x);
+  places = places.reshape({1, places.dim(0)});
+  if (x.rank() == 0) return places.narrow(0, 0, 0);
+  if (x.rank() == 1) return places;
+  Shape column = {x.rank(), 1};
+  return map(Opcode::mod, {places / c.list(dense_strides(x.shape())).reshape(column),
+                           c.list(x.shape()).reshape(column)});
+}
+
+Results one_hot(Call& c) {
+  Value indices = c[0].cast(DType::int64);
+  Dim depth = c.numbers(c[1], 0).at(0);
+  Shape shape = indices.shape();
+  int64_t axis = wrap_axis(c.integer("axis", -1), indices.rank() + 1);
+  shape.insert(shape.begin() + axis, 1);
+  indices = indices.reshape(shape);
+  if (c.opset >= 11) indices = where(indices < 0, indices + indices.number(depth), indices);
+  shape[axis] = depth;
+  Value hot = map(Opcode::equal, {indices, indices.broadcast(shape).positions(axis)});
+  Value values = c[2].expect({2});
+  return where(hot, values.narrow(0, 1, 1), values.narrow(0, 0, 1));
+}
+
+constexpr Lowering kOperators[] = {
+    {"Compress",
+     [](Call& c) {
+       Value x = c.find("axis") != nullptr ? c[0] : c[0].reshape({c[0].size()});
+       return x.gather(nonzero_places(c[1]), c.integer("axis", 0));
+     }},
+    {"Gather", [](Call& c) { return c[0].gather(c[1], c.integer("axis", 0)); }},
+    {"GatherElements",
+     [](Call& c) {
+       Value x = c[0];
+       return x.reshape({x.size()})
+           .gather(element_places(x, c[1], x.axis(c.integer("axis", 0))), 0);
+     }},
+    {"GatherND",
+     [](Call& c) {
+       Rows rows = tuple_rows(c[0], c[1], c.integer("batch_dims", 0));
+       return rows.table.gather(rows.places, 0);
+     }},
+    {"NonZero", nonzero},
+    {"OneHot", one_hot},
+    {"Scatter", scatter_elements},
+    {"ScatterElements", scatter_elements},
+    {"ScatterND", [](Call& c) { return scatter_rows(c, tuple_rows(c[0], c[1], 0)); }},
+};
+
+}  // namespace
+
+std::span<const Lowering> indexing_operators() { return kOperators; }
+
+}  // namespace tempra::onnx
