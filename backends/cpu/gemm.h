@@ -1,0 +1,40 @@
+// The matrix product behind matmul and conv.
+//
+// A task makes one block of the result. It takes the terms a few hundred at a time, so that its
+// parts of A and B stay in the second-level cache, and fetches the next part of B meanwhile. A is
+// read in place, B is packed, and tasks share nothing that they write. A result's terms are always
+// added in order, so its bits do not depend on the tactic or on the threads.
+#pragma once
+
+#include <vector>
+
+#include "epilogue.h"
+#include "operand.h"
+
+namespace tempra::cpu {
+
+struct Gemm {
+  Array a;
+  Axes rows;                      ///< Where each row of a matrix of A starts.
+  std::vector<Segment> segments;  ///< A row's terms, in the order of B's rows.
+  Array b;                        ///< In panels.
+  int64_t columns = 0;
+  /// The products: where each one's A starts, and which matrix of B it takes.
+  Axes a_batches;
+  Axes b_batches;
+  /// Their results lie side by side, as a convolution's groups do, and not one under another.
+  bool side_by_side = false;
+};
+
+struct Tiling {
+  TileShape shape;
+  /// Whether a panel of B meets all of a block's rows before the next panel begins. If not, a few
+  /// rows meet all of its panels, which writes the result in longer runs.
+  bool by_panel;
+
+  int64_t width() const { return int64_t{shape.vectors} * simd().lanes; }
+};
+
+void add_gemm(Schedule& schedule, Gemm gemm, const Tiling& tiling, const Epilogue& epilogue);
+
+}  // namespace tempra::cpu

@@ -1,0 +1,37 @@
+// Compiled once for each instruction set, which TEMPRA_ISA names. Highway turns the set on for
+// these functions alone, so no code that the linker may share comes to need it.
+#include <hwy/highway.h>
+
+#include "simd.h"
+#include "simd/map.h"
+#include "simd/product.h"
+#include "simd/rows.h"
+#include "simd/window.h"
+
+#define TEMPRA_TEXT(name) HWY_STR(name)
+
+namespace tempra::cpu {
+
+Simd HWY_CONCAT(kernels_, TEMPRA_ISA)() {
+  using namespace TEMPRA_ISA;
+  return {.name = TEMPRA_TEXT(TEMPRA_ISA),
+          .lanes = kLanes,
+          .shapes = kShapes,
+          .map = find_map,
+          .copy = copy,
+          .from_float16 = kHasFloat16 ? widen_float16 : nullptr,
+          .to_float16 = kHasFloat16 ? narrow_float16 : nullptr,
+          .product = kProducts,
+          .depthwise = slide<Window::depthwise>,
+          .window_sum = slide<Window::sum>,
+          .window_max = slide<Window::max>,
+          .sum = sum_row,
+          .max = extreme<true>,
+          .min = extreme<false>,
+          .softmax = softmax,
+          .normalize = normalize,
+          .weigh_scores = weigh_scores,
+          .scale = scale_row};
+}
+
+}  // namespace tempra::cpu
