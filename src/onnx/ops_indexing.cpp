@@ -11,6 +11,22 @@ Value checked(Value index, const Dim& size) {
   return map(Opcode::wrap_index, {index.cast(DType::int64), index.number(size)});
 }
 
+Results gather(Call& c) {
+  Value x = c[0];
+  int64_t axis = c.integer("axis", 0);
+  // Positions that are looked up in a table set a limit on the length, which the host can check.
+  const ir::Graph& graph = c.builder.graph();
+  const ir::Node* source = graph.producer(c[1].id);
+  while (source != nullptr && (source->op == ir::Op::reshape || source->op == ir::Op::broadcast ||
+                               (source->is(Opcode::add) && graph.scalar(source->inputs[1]) == 0))) {
+    source = graph.producer(source->inputs[0]);
+  }
+  if (source != nullptr && source->op == ir::Op::iota && x.dim(axis).is_constant()) {
+    require_at_most(c.builder, source->dims("shape")[source->integer("axis")], x.dim(axis).value());
+  }
+  return x.gather(c[1], axis);
+}
+
 /// The place in the flattened `x` of each element that `indices` picks along `axis`.
 Value element_places(Value x, Value indices, int64_t axis) {
   expect(x.rank() == indices.rank(), "data and indices of one rank");
@@ -114,7 +130,7 @@ constexpr Lowering kOperators[] = {
        Value x = c.find("axis") != nullptr ? c[0] : c[0].reshape({c[0].size()});
        return x.gather(nonzero_places(c[1]), c.integer("axis", 0));
      }},
-    {"Gather", [](Call& c) { return c[0].gather(c[1], c.integer("axis", 0)); }},
+    {"Gather", gather},
     {"GatherElements",
      [](Call& c) {
        Value x = c[0];

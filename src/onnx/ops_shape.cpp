@@ -71,7 +71,9 @@ Results range(Call& c) {
   }
   Shape length = c.numbers(maximum(count.cast(DType::int64), 0), 0);
   Value steps = c.value(c.builder.iota(length, 0)).cast(start.dtype());
-  return (steps * delta + start).cast(c[0].dtype());
+  if (c.builder.graph().scalar(delta.id) != 1) steps = steps * delta;
+  if (c.builder.graph().scalar(start.id) != 0) steps = steps + start;
+  return steps.cast(c[0].dtype());
 }
 
 /// Resolves the 0 and -1 in a shape that depends on data, where that data is, and reads the result.

@@ -30,9 +30,7 @@ Value conform(const Value& x, const Shape& to) {
     if (from[i] == size || from[i] == 1) continue;
     stretched[i] = size;
     if (is_capped(from[i], size)) {
-      x.builder->require(max(size - from[i].upper(), 0),
-                         fmt::format("size {} must be at most {}, the most that the model holds",
-                                     describe(*x.builder, {size}), from[i].upper()));
+      require_at_most(*x.builder, size, from[i].upper());
       renamed[i] = size;
     } else if (from[i].lower() > 1) {
       x.builder->require(from[i] - size, message());
@@ -73,6 +71,12 @@ void require_sizes(FoldingBuilder& builder, const Shape& shape, std::string_view
     if (size.lower() >= 0) continue;
     builder.require(min(size, 0), fmt::format("{}: {}", message, describe(builder, shape)));
   }
+}
+
+void require_at_most(FoldingBuilder& builder, const Dim& size, int64_t limit) {
+  builder.require(max(size - limit, 0),
+                  fmt::format("size {} must be at most {}, the length of a table in the model",
+                              describe(builder, {size}), limit));
 }
 
 Shape common_shape(const Shape& a, const Shape& b) {

@@ -93,5 +93,6 @@ Ints axes_between(int64_t first, int64_t last);
 std::string describe(const FoldingBuilder& builder, const Shape& shape);
 /// Fails the run if one of these sizes is negative.
 void require_sizes(FoldingBuilder& builder, const Shape& shape, std::string_view message);
+void require_at_most(FoldingBuilder& builder, const Dim& size, int64_t limit);
 
 }  // namespace tempra::onnx

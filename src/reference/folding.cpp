@@ -105,35 +105,36 @@ std::optional<Shape> reduce_sizes(ir::Reduction reduction, const Shape& x) {
 
 std::vector<ValueId> FoldingBuilder::add(Node node, const std::vector<Type>& declared) {
   if (node.origins.empty()) node.origins = origins();
-  if (node.op == Op::require || node.op == Op::constant) return add_once(std::move(node));
-  if (ir::is_host(node.op)) return Builder::add(std::move(node), declared);
+  if (ir::is_host(node.op) && node.op != Op::require)
+    return Builder::add(std::move(node), declared);
+  std::string key = Key(node).bytes;
+  if (auto found = seen_.find(key); found != seen_.end()) {
+    for (ValueId value : found->second) {
+      if (graph().producer(value)->op == node.op) add_origins(value, node.origins);
+    }
+    return found->second;
+  }
+  auto folded = node.op == Op::require || node.op == Op::constant ? std::nullopt : fold(node);
+  return seen_[key] = folded ? std::vector{*folded} : Builder::add(std::move(node), {});
+}
+
+std::optional<ValueId> FoldingBuilder::fold(const Node& node) {
   Type type = ir::infer_types(graph(), node)[0];
   for (const Dim& size : type.shape) {
     if (size.lower() < 0) sizes_.insert(size);
   }
   try {
-    if (auto folded = fold_constants(node, type)) return {*folded};
+    if (auto folded = fold_constants(node, type)) return folded;
+    // A list of another dtype is spelled as a cast of a dims node, so that cast must stay.
     bool is_list = node.is(Opcode::cast) && graph().producer(node.inputs[0], Op::dims) != nullptr;
-    auto sizes = is_list && type.dtype != DType::boolean ? std::nullopt : fold_sizes(node, type);
-    if (sizes && !(is_list && sizes == known(node.inputs[0]))) {
-      return {cast(dims(*sizes, tempra::evaluate(type.shape)), type.dtype)};
-    }
+    auto sizes = is_list ? std::nullopt : fold_sizes(node, type);
+    if (!sizes) return std::nullopt;
+    return cast(dims(*sizes, tempra::evaluate(type.shape)), type.dtype);
   } catch (const Error& error) {
     // A bad index or an overflow is left to the run, which may never come to this node.
     if (error.code() != ErrorCode::invalid_argument) throw;
+    return std::nullopt;
   }
-  return add_once(std::move(node));
-}
-
-std::vector<ValueId> FoldingBuilder::add_once(Node node) {
-  std::string key = Key(node).bytes;
-  if (auto found = seen_.find(key); found != seen_.end()) {
-    for (ValueId value : found->second) add_origins(value, node.origins);
-    return found->second;
-  }
-  std::vector<ValueId> results = Builder::add(std::move(node), {});
-  seen_.emplace(std::move(key), results);
-  return results;
 }
 
 std::optional<ValueId> FoldingBuilder::fold_constants(const Node& node, const Type& type) {
@@ -181,9 +182,12 @@ std::optional<Shape> FoldingBuilder::known(ValueId value) const {
   if (const Tensor* tensor = graph().constant(value)) {
     return to_shape(load_range<int64_t>(*tensor, 0, tensor->size()));
   }
-  if (const Node* cast = graph().producer(value, Opcode::cast)) value = cast->inputs[0];
-  if (const Node* list = graph().producer(value, Op::dims)) return list->dims("values");
-  return std::nullopt;
+  const Node* cast = graph().producer(value, Opcode::cast);
+  const Node* list = graph().producer(cast != nullptr ? cast->inputs[0] : value, Op::dims);
+  if (list == nullptr) return std::nullopt;
+  Shape elements = list->dims("values");
+  for (Dim& x : elements) x = *apply(Opcode::cast, {x}, dtype(value));
+  return elements;
 }
 
 Dim FoldingBuilder::less(const Dim& a, const Dim& b) const {
@@ -242,7 +246,8 @@ std::optional<Dim> FoldingBuilder::apply(Opcode fn, const Shape& x, DType result
   auto natural = [&](const Dim& a) { return less(a, 0) == 0; };
   bool logical = result == DType::boolean;
   switch (fn) {
-    case Opcode::cast: return logical ? differ(x[0], 0) : x[0];
+    case Opcode::cast:
+      return logical && (x[0].lower() < 0 || x[0].upper() > 1) ? differ(x[0], 0) : x[0];
     case Opcode::neg: return -x[0];
     case Opcode::abs: return max(x[0], -x[0]);
     case Opcode::relu: return max(x[0], 0);

@@ -35,10 +35,10 @@ class FoldingBuilder : public ir::Builder {
     bool operator()(const Dim& a, const Dim& b) const { return Dim::order(a, b) < 0; }
   };
 
+  std::optional<ir::ValueId> fold(const ir::Node& node);
   std::optional<ir::ValueId> fold_constants(const ir::Node& node, const ir::Type& type);
   std::optional<Shape> fold_sizes(const ir::Node& node, const ir::Type& type) const;
   std::optional<Dim> apply(ir::Opcode fn, const Shape& operands, DType result) const;
-  std::vector<ir::ValueId> add_once(ir::Node node);
 
   int64_t growth_limit_;
   std::unordered_map<std::string, std::vector<ir::ValueId>> seen_;
