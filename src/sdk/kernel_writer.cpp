@@ -86,9 +86,12 @@ class KernelWriter {
   /// `body` for this member's share of the folded loops.
   std::string share(const std::string& body) const {
     if (schedule_.team == 1) return "{" + printer_.open_loops(folded_) + body + close() + "}\n";
-    return fmt::format("for (idx pass = member; pass < {}; pass += {}) {{\n{}{}}}\n",
-                       printer_.passes(folded_).text(), schedule_.team,
-                       printer_.counters(folded_, "pass"), body);
+    // Every member makes the same number of trips: PoCL miscompiles a loop before a barrier
+    // otherwise.
+    return fmt::format(
+        "for (idx base = 0; base < {0}; base += {1}) {{\nconst idx pass = base + member;\n"
+        "if (pass < {0}) {{\n{2}{3}}} }}\n",
+        printer_.passes(folded_).text(), schedule_.team, printer_.counters(folded_, "pass"), body);
   }
 
   /// Leaves every member with the whole team's result. Each variable is an array of `count`, and

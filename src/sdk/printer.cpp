@@ -72,7 +72,10 @@ void Printer::add_buffer(ir::ValueId buffer) {
 }
 
 DType Printer::dtype_of(ir::ValueId buffer) const {
-  return region_.graph.dtype(buffer == kResult ? region_.graph.outputs[0] : buffer);
+  for (const Store& store : program_.stores) {
+    if (store.buffer == buffer) return program_.instructions[store.value].dtype;
+  }
+  return region_.graph.dtype(buffer);
 }
 
 bool Printer::needs_wide_index() const {
@@ -93,11 +96,13 @@ std::string Printer::vector_type(DType dtype) const {
   return fmt::format("{}_x{}", storage_type(dtype), lanes_);
 }
 
+std::string Printer::common_prelude(Dialect dialect, bool narrow) {
+  return std::string(narrow ? "#define NARROW_RESULT\n" : "") +
+         (dialect == Dialect::cuda ? kCudaPrelude : kOpenClPrelude) + kScalarFunctions;
+}
+
 std::string Printer::prelude(Dialect dialect) const {
-  std::string text;
-  if (is_half(dtype_of(program_.stores[0].buffer))) text += "#define NARROW_RESULT\n";
-  text += dialect == Dialect::cuda ? kCudaPrelude : kOpenClPrelude;
-  text += kScalarFunctions;
+  std::string text = common_prelude(dialect, is_half(dtype_of(program_.stores[0].buffer)));
   text += fmt::format("\ntypedef {} idx;\n", needs_wide_index() ? "i64" : "i32");
   std::set<std::string> declared;
   for (ir::ValueId buffer : buffers_) {
@@ -226,15 +231,29 @@ std::string Printer::define(Register value, const std::string& expression) const
          each_lane(fmt::format("r{}[l] = {};", value, expression));
 }
 
+bool Printer::is_plain_vector_load(Register value) const {
+  const Instruction& it = program_.instructions[value];
+  return it.kind == Instruction::load && it.guard == kNoRegister && it.address.indirect.empty() &&
+         is_vector(it.address);
+}
+
+std::string Printer::vector_load(Register value) const {
+  const Instruction& load = program_.instructions[value];
+  return fmt::format("*(GLOBAL const {}*)(b{} + ({}))", vector_type(load.dtype), load.buffer,
+                     address(load.address, false));
+}
+
+std::string Printer::unpack(Register value, const std::string& vector) const {
+  return define(value, decode(program_.instructions[value].dtype, vector + ".e[l]"));
+}
+
 std::string Printer::load(Register value) const {
   const Instruction& load = program_.instructions[value];
   bool guarded = load.guard != kNoRegister;
   if (is_vector(load.address) && !(guarded && varies(load.guard))) {
-    return fmt::format(
-               "{0} v{1} = {{{{0}}}}; if ({2}) v{1} = *(GLOBAL const {0}*)(b{3} + ({4}));\n",
-               vector_type(load.dtype), value, guarded ? (*this)[load.guard] : "1", load.buffer,
-               address(load.address, false)) +
-           define(value, decode(load.dtype, fmt::format("v{}.e[l]", value)));
+    return fmt::format("{0} v{1} = {{{{0}}}}; if ({2}) v{1} = {3};\n", vector_type(load.dtype),
+                       value, guarded ? (*this)[load.guard] : "1", vector_load(value)) +
+           unpack(value, fmt::format("v{}", value));
   }
   std::string element =
       decode(load.dtype, fmt::format("b{}[{}]", load.buffer, address(load.address, true)));

@@ -48,7 +48,9 @@ class Printer {
   /// Adds a buffer that the kernel's own code reads. Buffer v is named `b<v>`.
   void add_buffer(ir::ValueId buffer);
 
-  /// The dialect's definitions, with `idx` and the vector types.
+  /// The dialect's types and functions. A `narrow` result allows the hardware's approximations.
+  static std::string common_prelude(Dialect dialect, bool narrow);
+  /// Those, with `idx` and the vector types.
   std::string prelude(Dialect dialect) const;
   std::string parameters() const;
   /// The parameters' names, to pass them on to a function.
@@ -77,12 +79,19 @@ class Printer {
   std::string ending() const;
   std::string stores() const;
 
+  // A load in two halves, for a kernel that issues it early.
+  /// Whether the register is one vector's load, at an address that needs no other register.
+  bool is_plain_vector_load(Register value) const;
+  std::string vector_type(DType dtype) const;
+  std::string vector_load(Register value) const;
+  /// Defines the register from the vector that vector_load gave.
+  std::string unpack(Register value, const std::string& vector) const;
+
  private:
   bool varies(const Address& address) const;
   bool is_vector(const Address& address) const;
   std::string address(const Address& address, bool with_lane) const;
   std::string load(Register value) const;
-  std::string vector_type(DType dtype) const;
   DType dtype_of(ir::ValueId buffer) const;
   bool needs_wide_index() const;
 

@@ -20,6 +20,7 @@ Cases all_cases() {
   add_matmul_cases(cases);
   add_window_cases(cases);
   add_attention_cases(cases);
+  add_large_cases(cases);
   return cases;
 }
 

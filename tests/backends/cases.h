@@ -50,6 +50,7 @@ void add_fold_cases(Cases& cases);
 void add_matmul_cases(Cases& cases);
 void add_window_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
+void add_large_cases(Cases& cases);
 
 Cases all_cases();
 

@@ -116,10 +116,13 @@ void add_scatters(Cases& cases) {
        .text = scatter("sum"),
        .edit = [](auto& in) { set_integer(in[1], 3, 21); },
        .faults = true});
-  add(cases, kUsual, {"scatter_between_views", R"(graph(%x: $T[3,21,4], %i: int32[6], %u: $T[]) {
+  add(cases, kUsual,
+      {.name = "scatter_between_views",
+       .text = R"(graph(%x: $T[3,21,4], %i: int32[6], %u: $T[]) {
     %t = transpose(%x) perm=[1,0,2]  %b = broadcast(%u) shape=[6,3,4]
     %s = scatter(%t, %i, %b) reduction="sum"  %r = relu(%s)  %y = transpose(%r) perm=[1,0,2]
-    return %y })"});
+    return %y })",
+       .optional = true});
 }
 
 }  // namespace

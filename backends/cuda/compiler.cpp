@@ -1,0 +1,162 @@
+#include "cuda/compiler.h"
+
+#include <nvrtc.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <filesystem>
+#include <mutex>
+#include <vector>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "cuda/library.h"
+#include "sdk/backend.h"
+
+namespace tempra::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Nvrtc : Library {
+  Nvrtc()
+      : Library("libnvrtc.so.13",
+                "install the CUDA 13 toolkit or NVIDIA's nvidia-cuda-nvrtc wheel") {}
+
+  TEMPRA_IMPORT(nvrtcVersion)
+  TEMPRA_IMPORT(nvrtcGetErrorString)
+  TEMPRA_IMPORT(nvrtcCreateProgram)
+  TEMPRA_IMPORT(nvrtcDestroyProgram)
+  TEMPRA_IMPORT(nvrtcCompileProgram)
+  TEMPRA_IMPORT(nvrtcGetProgramLogSize)
+  TEMPRA_IMPORT(nvrtcGetProgramLog)
+  TEMPRA_IMPORT(nvrtcGetCUBINSize)
+  TEMPRA_IMPORT(nvrtcGetCUBIN)
+
+  void check(nvrtcResult result) const {
+    if (result != NVRTC_SUCCESS) fail(ErrorCode::device, "NVRTC: {}", nvrtcGetErrorString(result));
+  }
+
+  std::string compile(const std::string& source, const std::string& target) const {
+    nvrtcProgram program = nullptr;
+    check(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
+    auto destroy = [this](nvrtcProgram* dying) { nvrtcDestroyProgram(dying); };
+    std::unique_ptr<nvrtcProgram, decltype(destroy)> owner(&program, destroy);
+    std::array options = {target.c_str(), "--std=c++17", "-w"};
+    size_t size = 0;
+    if (nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
+      check(nvrtcGetProgramLogSize(program, &size));
+      std::string log(size, '\0');
+      check(nvrtcGetProgramLog(program, log.data()));
+      fail(ErrorCode::internal, "NVRTC cannot compile a kernel: {}", log.substr(0, log.find('\0')));
+    }
+    check(nvrtcGetCUBINSize(program, &size));
+    std::string code(size, '\0');
+    check(nvrtcGetCUBIN(program, code.data()));
+    return code;
+  }
+};
+
+void write_file(const fs::path& path, std::string_view first, std::string_view second = {}) {
+  std::error_code ignored;  // Writing reports the cause.
+  fs::create_directories(path.parent_path(), ignored);
+  AtomicFile file(path);
+  file.write(first);
+  file.write(second);
+  file.commit(false);
+}
+
+/// Compiled kernels on disk, each after the digest of its bytes. The least recently used go first.
+class DiskCache {
+ public:
+  DiskCache()
+      : folder_(fs::path(sdk::setting("cache_dir")) / "cuda"),
+        limit_(std::stoull(sdk::setting("kernel_cache_limit"))) {}
+
+  std::optional<std::string> find(const std::string& key) const {
+    std::error_code error;
+    if (limit_ == 0 || !fs::is_regular_file(folder_ / key, error)) return std::nullopt;
+    try {
+      auto file = MappedFile::open(folder_ / key);
+      std::string_view bytes = file->bytes();
+      std::string_view code = bytes.substr(std::min(bytes.size(), key.size()));
+      if (!bytes.starts_with(digest(code))) return std::nullopt;
+      fs::last_write_time(folder_ / key, fs::file_time_type::clock::now(), error);
+      return std::string(code);
+    } catch (const Error&) {
+      return std::nullopt;  // Another process has trimmed it away.
+    }
+  }
+
+  void store(const std::string& key, const std::string& code) const {
+    try {
+      if (limit_ == 0) fail(ErrorCode::io, "kernel_cache_limit is 0");
+      write_file(folder_ / key, digest(code), code);
+    } catch (const Error& error) {
+      static std::once_flag warned;
+      std::call_once(warned, [&] {
+        sdk::log(
+            sdk::LogLevel::warning,
+            fmt::format("compiled kernels are not cached, so builds are slower: {}", error.what()));
+      });
+      return;
+    }
+    // Listing the folder is slow, so it is done at the first store and then once in a while.
+    static std::atomic<uint64_t> written = 0;
+    uint64_t period = limit_ / 16 + 1;
+    uint64_t before = written.fetch_add(code.size());
+    if (before == 0 || before / period != (before + code.size()) / period) trim();
+  }
+
+ private:
+  void trim() const {
+    std::error_code error;
+    std::vector<std::tuple<fs::file_time_type, uint64_t, fs::path>> files;
+    for (fs::directory_iterator it(folder_, error); it != fs::directory_iterator();
+         it.increment(error)) {
+      uint64_t size = it->file_size(error);
+      if (!error && it->path().filename().string().size() == digest("").size()) {
+        files.emplace_back(it->last_write_time(error), size, it->path());
+      }
+    }
+    std::sort(files.rbegin(), files.rend());
+    uint64_t kept = 0;
+    for (const auto& [time, size, path] : files) {
+      kept += size;
+      if (kept > limit_) fs::remove(path, error);
+    }
+  }
+
+  fs::path folder_;
+  uint64_t limit_;
+};
+
+}  // namespace
+
+std::string digest(std::string_view bytes) {
+  XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+std::string compile_kernel(const std::string& source, int capability) {
+  static const Nvrtc* const nvrtc = new Nvrtc();
+  int major = 0;
+  int minor = 0;
+  nvrtc->check(nvrtc->nvrtcVersion(&major, &minor));
+  // Hopper's own instructions need the "a" target, whose code runs on 9.0 alone.
+  std::string target =
+      fmt::format("--gpu-architecture=sm_{}{}", capability, capability == 90 ? "a" : "");
+  std::string key = digest(fmt::format("{}.{} {} {}", major, minor, target, source));
+  if (std::string dump = sdk::setting("dump"); !dump.empty())
+    write_file(fs::path(dump) / (key + ".cu"), source);
+  DiskCache cache;
+  if (auto code = cache.find(key)) return *code;
+  std::string code = nvrtc->compile(source, target);
+  cache.store(key, code);
+  return code;
+}
+
+}  // namespace tempra::cuda

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+namespace tempra::cuda {
+
+/// Machine code for `source` on a GPU of this compute capability (90 for 9.0), from NVRTC or from
+/// the cache on disk. It needs no GPU.
+std::string compile_kernel(const std::string& source, int capability);
+
+/// 32 hexadecimal digits.
+std::string digest(std::string_view bytes);
+
+}  // namespace tempra::cuda

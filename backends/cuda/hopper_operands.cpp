@@ -1,0 +1,265 @@
+#include "cuda/hopper_operands.h"
+
+#include <algorithm>
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "ir/builder.h"
+
+namespace tempra::cuda {
+namespace {
+
+using ir::Op;
+using Pair = Windows::Pair;
+
+constexpr int64_t kVector = 8;  // Elements in the 16 bytes that the copy engine aligns to.
+
+/// A convolution over one axis gets a height of 1.
+template <typename T>
+std::array<T, 2> as_pair(std::span<const T> values, T height) {
+  return {values.size() == 2 ? values[0] : height, values.back()};
+}
+
+Pair pair_of(const ir::Node& conv, std::string_view name, int64_t height) {
+  return as_pair<int64_t>(conv.ints(name), height);
+}
+
+std::array<Dim, 2> spatial(const Shape& shape) {
+  return as_pair<Dim>(std::span(shape).subspan(2), 1);
+}
+
+Pair window_of(const ir::Graph& graph, const ir::Node& conv) {
+  auto window = spatial(graph.shape(conv.inputs[1]));
+  return {window[0].value(), window[1].value()};
+}
+
+/// The limits of the copy engine's im2col mode.
+bool fits_copy_engine(const Windows& w) {
+  bool fits = true;
+  for (int i : {0, 1}) {
+    int64_t reach = (w.taps[i] - 1) * w.dilations[i];
+    fits = fits && w.strides[i] <= 8 && reach <= 127 && w.before[i] >= 0 && w.before[i] <= 127 &&
+           w.after[i] >= 0 && w.after[i] <= 127;
+  }
+  return fits;
+}
+
+std::optional<Windows> convolution(const ir::Graph& graph, const ir::Node& conv) {
+  const Shape& weights = graph.shape(conv.inputs[1]);
+  if (conv.integer("groups") != 1 || weights.size() > 4 || !is_constant(conv.dims("before")) ||
+      !is_constant(conv.dims("after"))) {
+    return std::nullopt;
+  }
+  const Shape& result = graph.shape(conv.output());
+  Windows w{&conv,
+            result[0] * spatial(result)[0] * spatial(result)[1],
+            weights[0].value(),
+            weights[1].value(),
+            true,
+            window_of(graph, conv),
+            pair_of(conv, "strides", 1),
+            pair_of(conv, "dilations", 1),
+            pair_of(conv, "before", 0),
+            pair_of(conv, "after", 0),
+            spatial(result)};
+  if (w.channels % kVector == 0 && w.channels > kVector && fits_copy_engine(w)) return w;
+  if (w.dilations != Pair{1, 1} || std::min(w.before[0], w.before[1]) < 0) return std::nullopt;
+  int64_t padded = w.channels;
+  while (w.strides[0] * w.strides[1] * padded % kVector != 0) ++padded;
+  Windows folded{&conv,     w.rows,
+                 w.columns, w.taps[1] * w.strides[0] * padded,
+                 true,      {(w.taps[0] + w.strides[0] - 1) / w.strides[0], 1}};
+  folded.result = w.result;
+  folded.folded_channels = padded;
+  return fits_copy_engine(folded) ? std::optional(folded) : std::nullopt;
+}
+
+/// Copies an image to [batch, row / stride, column, row % stride, channel], with its padding.
+Image fold_image(Recipe& recipe, const Windows& windows) {
+  const ir::Graph& graph = recipe.graph;
+  const ir::Node& conv = *windows.anchor;
+  ir::Builder b(graph.symbols);
+  std::vector<ir::ValueId> inputs;
+  for (size_t i = 0; i < graph.inputs.size(); ++i)
+    inputs.push_back(b.input(graph.type(graph.inputs[i]), graph.input_names[i]));
+  ir::ValueId x = -1;
+  ir::inline_graph(b, graph, inputs,
+                   [&](ir::Builder&, const ir::Graph&, const ir::Node& node, const auto& operands) {
+                     if (&node == &conv) x = operands[0];
+                     return std::nullopt;
+                   });
+
+  Shape shape = b.shape(x);
+  auto size = spatial(shape);
+  Pair strides = pair_of(conv, "strides", 1);
+  Pair before = pair_of(conv, "before", 0);
+  int64_t pixel = strides[0] * windows.folded_channels;
+  Dim bands = windows.result[0] + windows.taps[0] - 1;
+  // Whole strides across, so that every row starts on 16 bytes.
+  Dim across =
+      (windows.result[1] - 1 + ceil_div(window_of(graph, conv)[1], strides[1])) * strides[1];
+  Shape wanted = {shape[0], windows.folded_channels, bands * strides[0], across};
+  x = b.reshape(x, {shape[0], shape[1], size[0], size[1]});
+  x = b.pad(x, b.scalar(b.dtype(x), 0), {0, 0, before[0], before[1]},
+            {0, wanted[1] - shape[1], max(wanted[2] - size[0] - before[0], 0),
+             max(across - size[1] - before[1], 0)});
+  x = b.slice(x, Shape(4, 0), ir::Ints(4, 1), wanted);
+  x = b.transpose(b.reshape(x, {wanted[0], wanted[1], bands, strides[0], across}), {0, 2, 4, 3, 1});
+  b.output(x);
+
+  sdk::Region copy{std::move(b).finish()};
+  sdk::LoopProgram program = sdk::lower_elementwise({copy.graph}, {copy.graph.outputs[0]});
+  ir::ValueId buffer = program.stores[0].buffer = recipe.scratch(product(wanted) * 2);
+  recipe.add(sdk::generate_elementwise(copy, std::move(program), sdk::Dialect::cuda));
+  return {{buffer, 0, {bands * across * pixel, across * pixel, strides[1] * pixel}},
+          {shape[0], bands, windows.result[1]}};
+}
+
+bool is_aligned(const sdk::View& view) {
+  return view.offset.divisible_by(kVector) &&
+         std::all_of(view.strides.begin(), view.strides.end(), [](const Dim& stride) {
+           return stride == 1 || (stride.divisible_by(kVector) && stride.lower() >= 0);
+         });
+}
+
+/// For each place along the packed depth, the offset of that weight within a column's; -1 for none.
+ir::Ints depth_offsets(const ir::Graph& graph, const Windows& windows) {
+  const ir::Node& anchor = *windows.anchor;
+  int64_t per_tap = windows.steps() * 64 / (windows.taps[0] * windows.taps[1]);
+  ir::Ints offsets(windows.steps() * 64, -1);
+  if (anchor.op == Op::matmul) {
+    for (int64_t k = 0; k < windows.channels; ++k) offsets[k] = k * windows.columns;
+    return offsets;
+  }
+  Pair window = window_of(graph, anchor);
+  int64_t band = pair_of(anchor, "strides", 1)[0];
+  int64_t offset = 0;
+  for (int64_t c = 0; c < graph.shape(anchor.inputs[1])[1].value(); ++c) {
+    for (int64_t r = 0; r < window[0]; ++r) {
+      for (int64_t s = 0; s < window[1]; ++s) {
+        offsets[windows.folded_channels == 0
+                    ? (r * window[1] + s) * per_tap + c
+                    : r / band * per_tap + (s * band + r % band) * windows.folded_channels + c] =
+            offset++;
+      }
+    }
+  }
+  return offsets;
+}
+
+}  // namespace
+
+std::optional<Windows> Windows::of(const sdk::Region& region, const ir::Node& anchor) {
+  const ir::Graph& graph = region.graph;
+  if ((anchor.op != Op::matmul && anchor.op != Op::conv) ||
+      !is_half(graph.dtype(anchor.output())) || !find_sole_weight(region, anchor.inputs[1])) {
+    return std::nullopt;
+  }
+  auto plain = Product::of(graph, anchor);
+  if (plain && plain->batch == 1 && plain->k.divisible_by(kVector)) {
+    return Windows{&anchor, plain->m, plain->n.value(), plain->k.value()};
+  }
+  return anchor.op == Op::conv ? convolution(graph, anchor) : std::nullopt;
+}
+
+std::string Windows::definitions() const {
+  std::string text = fmt::format("#define COLUMNS {}\n#define STEPS {}\n", columns, steps());
+  for (int i = 0; slides && i < 2; ++i) {
+    text += fmt::format(
+        "#define TAPS_{0} {1}\n#define STRIDE_{0} {2}\n#define DILATION_{0} {3}\n#define PAD_{0} "
+        "{4}\n",
+        i == 0 ? 'H' : 'W', taps[i], strides[i], dilations[i], before[i]);
+  }
+  return text;
+}
+
+Image place_left(Recipe& recipe, const Windows& windows) {
+  if (windows.folded_channels != 0) return fold_image(recipe, windows);
+  const ir::Graph& graph = recipe.graph;
+  ir::ValueId left = windows.anchor->inputs[0];
+  auto view = sdk::find_view(recipe.memory, left);
+  if (view && !is_aligned(*view)) view.reset();
+  if (!windows.slides) {
+    Product plain = Product::of(graph, *windows.anchor).value();
+    auto matrix = view ? plain.operand(graph, 0, *view) : std::nullopt;
+    if (!matrix || matrix->column_stride() != 1 ||
+        (windows.rows != 1 && !provably_le(plain.k, matrix->row_stride()))) {
+      matrix = plain.operand(graph, 0, recipe.arrange(left, plain.depth_major_strides(graph, 0)));
+    }
+    return {{matrix.value().view.buffer, matrix->view.offset, {matrix->row_stride()}},
+            {windows.rows}};
+  }
+  const Shape& shape = graph.shape(left);
+  Shape strides = strides_in_order(shape, channels_last(static_cast<int>(shape.size())));
+  if (!view || !has_strides(*view, shape, strides)) view = recipe.arrange(left, strides);
+  auto size = spatial(shape);
+  return {{view->buffer, view->offset, {strides[0], size[1] * shape[1], shape[1]}},
+          {shape[0], size[0], size[1]}};
+}
+
+CUtensorMap map_left(const Windows& windows, const Image& image, DType dtype, int tile_rows,
+                     char* start, Symbols symbols) {
+  // The copy engine lists axes innermost first.
+  std::vector<cuuint64_t> sizes = {static_cast<cuuint64_t>(windows.channels)};
+  std::vector<cuuint64_t> strides;
+  for (size_t i = image.sizes.size(); i-- > 0;) {
+    sizes.push_back(image.sizes[i].evaluate(symbols));
+    strides.push_back(std::max(image.view.strides[i].evaluate(symbols), kVector) * 2);
+  }
+  auto type =
+      dtype == DType::float16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  std::array<cuuint32_t, 4> steps = {1, static_cast<cuuint32_t>(windows.strides[1]),
+                                     static_cast<cuuint32_t>(windows.strides[0]), 1};
+  CUtensorMap map{};
+  if (!windows.slides) {
+    std::array<cuuint32_t, 2> box = {64, static_cast<cuuint32_t>(tile_rows)};
+    check(driver().cuTensorMapEncodeTiled(
+              &map, type, 2, start, sizes.data(), strides.data(), box.data(), steps.data(),
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "describing a matrix");
+    return map;
+  }
+  std::array<int, 2> lower{};
+  std::array<int, 2> upper{};
+  for (int i : {0, 1}) {
+    lower[1 - i] = static_cast<int>(-windows.before[i]);
+    upper[1 - i] =
+        static_cast<int>(windows.after[i] - (windows.taps[i] - 1) * windows.dilations[i]);
+  }
+  check(driver().cuTensorMapEncodeIm2col(
+            &map, type, 4, start, sizes.data(), strides.data(), lower.data(), upper.data(), 64,
+            tile_rows, steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing an image");
+  // Drivers up to CUDA 13.1 set a bit that is wrong for tensors under 128 KiB, as CUTLASS notes.
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "reading the driver's version");
+  if (version <= 13010 && sizes[3] * strides[2] < 128 << 10) map.opaque[1] &= ~(uint64_t{1} << 21);
+  return map;
+}
+
+ir::ValueId pack_weights(Recipe& recipe, const Windows& windows, int tile_columns) {
+  ir::ValueId weights = windows.anchor->inputs[1];
+  int64_t columns = windows.columns;
+  int64_t padded = (columns + tile_columns - 1) / tile_columns * tile_columns;
+  int64_t column_stride =
+      windows.anchor->op == Op::matmul ? 1 : recipe.graph.type(weights).size().value() / columns;
+  auto fill = [=, offsets = depth_offsets(recipe.graph, windows)](const char* from, char* to) {
+    const auto* source = reinterpret_cast<const uint16_t*>(from);
+    for (int64_t step = 0; step < std::ssize(offsets) / 64; ++step) {
+      const int64_t* depth = &offsets[step * 64];
+      for (int64_t column = 0; column < columns; ++column) {
+        // A thread's sums are pairs 8 columns apart; give it 8 neighbours in their place.
+        int64_t place = column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
+        uint16_t* row = reinterpret_cast<uint16_t*>(to) + (step * padded + place) * 64;
+        for (int64_t k = 0; k < 64; ++k) {
+          if (depth[k] >= 0) row[k ^ (place % 8 * 8)] = source[column * column_stride + depth[k]];
+        }
+      }
+    }
+  };
+  return recipe.repack(weights, windows.steps() * padded * 128, fill);
+}
+
+}  // namespace tempra::cuda

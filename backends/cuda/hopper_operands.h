@@ -1,0 +1,50 @@
+// The operands of kernels/hopper_product.cu: how the left one is read, and the weights packed.
+#pragma once
+
+#include <optional>
+
+#include "cuda/hopper_tiling.h"
+#include "cuda/product.h"
+
+namespace tempra::cuda {
+
+/// A matmul or convolution as rows of windows. Pairs are (height, width).
+struct Windows {
+  using Pair = std::array<int64_t, 2>;
+
+  const ir::Node* anchor = nullptr;
+  Dim rows;
+  int64_t columns = 0;
+  int64_t channels = 0;  ///< The elements of one tap.
+  bool slides = false;   ///< False for a plain matrix, which has one tap.
+  Pair taps = {1, 1};
+  Pair strides = {1, 1};
+  Pair dilations = {1, 1};
+  Pair before = {0, 0};
+  Pair after = {0, 0};
+  std::array<Dim, 2> result;
+  /// Nonzero where an image of few channels is first copied, padded to this many, so that a
+  /// window's columns and a stride's worth of its rows lie together as one wide tap.
+  int64_t folded_channels = 0;
+
+  /// Nothing where the kernel cannot take the anchor.
+  static std::optional<Windows> of(const sdk::Region& region, const ir::Node& anchor);
+
+  int64_t steps() const { return taps[0] * taps[1] * ((channels + 63) / 64); }
+  /// The kernel's macros for the geometry.
+  std::string definitions() const;
+};
+
+/// The left operand in memory: (batch, height, width), each a run of `channels` elements.
+struct Image {
+  sdk::View view;
+  Shape sizes;
+};
+
+/// Adds the step that copies the left operand, where it needs one.
+Image place_left(Recipe& recipe, const Windows& windows);
+CUtensorMap map_left(const Windows& windows, const Image& image, DType dtype, int tile_rows,
+                     char* start, Symbols symbols);
+ir::ValueId pack_weights(Recipe& recipe, const Windows& windows, int tile_columns);
+
+}  // namespace tempra::cuda

@@ -1,0 +1,62 @@
+#include "cuda/library.h"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <vector>
+
+#include "base/error.h"
+#include "sdk/backend.h"
+
+namespace tempra::cuda {
+namespace {
+
+/// The empty path stands for the dynamic linker's own search, which also finds a copy that
+/// another package has already loaded.
+std::vector<std::filesystem::path> folders() {
+  std::vector<std::filesystem::path> all = {""};
+  Dl_info self{};
+  if (dladdr(reinterpret_cast<void*>(&folders), &self) != 0) {
+    std::filesystem::path folder = std::filesystem::path(self.dli_fname).parent_path();
+    for (const char* packages : {"..", "../.."}) {
+      for (const char* wheel : {"nvidia/cu13/lib", "nvidia/cudnn/lib"}) {
+        all.push_back(folder / packages / wheel);
+      }
+    }
+  }
+  if (const char* home = std::getenv("CUDA_HOME"))
+    all.push_back(std::filesystem::path(home) / "lib64");
+  all.emplace_back("/usr/local/cuda/lib64");
+  return all;
+}
+
+}  // namespace
+
+Library::Library(const std::string& file, const std::string& mend) {
+  std::string cause;
+  for (const auto& folder : folders()) {
+    handle_ = dlopen((folder / file).c_str(), RTLD_LAZY | RTLD_LOCAL);
+    if (handle_ != nullptr) break;
+    if (cause.empty()) cause = dlerror();
+  }
+  if (handle_ == nullptr) fail(ErrorCode::device, "{}; {}", cause, mend);
+  link_map* map = nullptr;
+  path_ = dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : file;
+}
+
+void* Library::find(const char* function) const {
+  void* address = dlsym(handle_, function);
+  if (address == nullptr) {
+    fail(ErrorCode::device, "{} lacks {}; install a newer version", quote(path_), function);
+  }
+  return address;
+}
+
+void warn_withdrawn(const char* library, const std::exception& cause) {
+  sdk::log(sdk::LogLevel::warning,
+           fmt::format("{}'s tactics are withdrawn: {}", library, cause.what()));
+}
+
+}  // namespace tempra::cuda

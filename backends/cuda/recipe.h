@@ -1,0 +1,133 @@
+// A tactic as a list of steps.
+//
+// One function describes a tactic to a Recipe, and runs twice: at build time, when the recipe
+// compiles and collects what is slow to make, and at load time, when it hands those back.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cuda/driver.h"
+#include "sdk/generator.h"
+
+namespace tempra::cuda {
+
+using Symbols = std::span<const int64_t>;
+
+/// The GPU that code is made for. With no context, kernels can be compiled but not loaded.
+struct Target {
+  int capability = 0;  ///< 90 for 9.0.
+  int multiprocessors = 0;
+  int shared_memory = 0;  ///< The most bytes that a block may have.
+  CUcontext context = nullptr;
+};
+
+/// One launch of a region, as its steps see it.
+struct Call {
+  Stream& stream;
+  const tempra_launch& launch;
+  const sdk::Region& region;
+  const std::map<ir::ValueId, uint64_t>& scratch_offsets;
+  void* workspace;      ///< For this step alone.
+  bool follows_kernel;  ///< Whether it may start before the work ahead of it has ended.
+
+  char* buffer(ir::ValueId id) const;
+  /// Where a view starts, at these sizes.
+  char* start(const sdk::View& view, DType dtype, Symbols symbols) const;
+};
+
+struct PreparedStep {
+  std::function<void(const Call&)> launch;
+  uint64_t workspace = 0;
+};
+
+/// Fixes a step's sizes. The symbols outlive the result.
+using Step = std::function<PreparedStep(Stream& stream, Symbols symbols)>;
+
+/// A loaded kernel of our own, which follows the rules of dependent launch in the prelude.
+struct Function {
+  std::shared_ptr<CUmod_st> module;
+  CUfunction function = nullptr;
+  int threads = 0;
+  int shared_memory = 0;
+  int cluster = 1;
+  bool overlaps = false;
+
+  void launch(const Call& call, int64_t blocks, std::vector<void*> arguments) const;
+};
+
+/// The trailing parameters of a generated kernel (see sdk::KernelSource), for one launch.
+class GeneratedArguments {
+ public:
+  GeneratedArguments(const Call& call, const std::vector<ir::ValueId>& buffers, Symbols symbols);
+  std::vector<void*> after(std::vector<void*> leading);
+
+ private:
+  std::vector<uint64_t> values_;
+};
+
+class Recipe : public sdk::Kernel {
+ public:
+  /// With `code` it loads; without, it compiles.
+  Recipe(const Target& target, const sdk::Region& region, std::optional<std::string_view> code);
+
+  const Target& target;
+  const sdk::Region& region;
+  const ir::Graph& graph;
+  sdk::Memory memory;
+
+  /// What `make` gives at build time, and the same bytes at load time.
+  std::string artifact(const std::function<std::string()>& make);
+  Function function(const std::string& source, int threads, int shared_memory = 0, int cluster = 1);
+  void add(Step step) { steps_.push_back(std::move(step)); }
+  void add(const sdk::KernelSource& source);
+
+  /// Gives an operand these strides: a weight is repacked at load, and anything else is copied to
+  /// scratch memory by a step added now.
+  sdk::View arrange(ir::ValueId value, const Shape& strides);
+  /// Has a sole weight replaced by what `fill` makes, in zeroed memory, from its dense bytes.
+  ir::ValueId repack(ir::ValueId value, uint64_t bytes,
+                     std::function<void(const char* from, char* to)> fill);
+  /// New scratch memory that lasts until the region's end.
+  ir::ValueId scratch(const Dim& bytes);
+  /// Scratch memory for a value that a step is about to write; `finish` goes on from it.
+  sdk::View hold(ir::ValueId value, const Shape& strides);
+  /// Computes the region's output from what is held.
+  void finish();
+
+  std::string code() const;
+  uint64_t packed_size(uint32_t input) const override;
+  void pack(uint32_t input, const void* from, void* to) const override;
+  std::unique_ptr<sdk::Prepared> prepare(sdk::Stream& stream, Symbols symbols) const override;
+
+ private:
+  struct Packing {
+    uint64_t bytes;
+    std::function<void(const char* from, char* to)> fill;
+  };
+
+  std::optional<std::string_view> code_;
+  std::vector<std::string> artifacts_;
+  std::vector<Step> steps_;
+  std::map<ir::ValueId, Dim> scratch_;
+  std::map<uint32_t, Packing> packings_;
+};
+
+struct Tactic {
+  sdk::Tactic description;
+  std::function<void(Recipe&)> write;
+};
+
+/// Where `value` is a view of a weight that the region uses for nothing else, and so may repack.
+std::optional<sdk::View> find_sole_weight(const sdk::Region& region, ir::ValueId value);
+
+/// Strides that lay `shape` out with its axes in this order, outermost first.
+Shape strides_in_order(const Shape& shape, const ir::Ints& order);
+/// Whether a view has these strides, along the axes that are longer than 1.
+bool has_strides(const sdk::View& view, const Shape& shape, const Shape& strides);
+
+}  // namespace tempra::cuda

@@ -1,0 +1,69 @@
+#include "cuda/tactics.h"
+
+#include "base/error.h"
+
+namespace tempra::cuda {
+namespace {
+
+const Family* const kFamilies[] = {
+    &kHopperProduct,
+    &kFlashAttention,
+    &kCublasLt,
+#ifdef TEMPRA_HAS_CUDNN
+    &kCudnn,
+#endif
+};
+
+Tactics loop_tactics(const sdk::Region& region) {
+  Tactics tactics;
+  for (const sdk::GeneratedTactic& generated : sdk::generated_tactics(region)) {
+    tactics.push_back({generated.tactic, [schedule = generated.schedule](Recipe& recipe) {
+                         for (const auto& source :
+                              sdk::generate(recipe.region, schedule, sdk::Dialect::cuda)) {
+                           recipe.add(source);
+                         }
+                       }});
+  }
+  return tactics;
+}
+
+}  // namespace
+
+std::string library_versions() {
+  std::string text = "tempra " TEMPRA_VERSION;
+  if (std::string version = cublaslt_version(); !version.empty()) text += "\ncublaslt " + version;
+#ifdef TEMPRA_HAS_CUDNN
+  if (std::string version = cudnn_version(); !version.empty()) text += "\ncudnn " + version;
+#endif
+  return text;
+}
+
+Tactics list_tactics(const Target& target, const sdk::Region& region) {
+  Tactics tactics;
+  auto append = [&](Tactics more) { tactics.insert(tactics.end(), more.begin(), more.end()); };
+  auto anchors = sdk::find_anchors(region.graph);
+  for (const Family* family : kFamilies) {
+    bool needs_device = family->find != nullptr;
+    if (anchors.size() != 1 || (needs_device && target.context == nullptr)) continue;
+    append(family->list(target, region, *anchors[0]));
+  }
+  append(loop_tactics(region));
+  return tactics;
+}
+
+Tactic find_tactic(const Target& target, const sdk::Region& region, std::string_view name) {
+  Tactics tactics;
+  auto anchors = sdk::find_anchors(region.graph);
+  for (const Family* family : kFamilies) {
+    if (anchors.size() != 1 || !name.starts_with(family->prefix)) continue;
+    if (family->find != nullptr) return family->find(region, *anchors[0], std::string(name));
+    tactics = family->list(target, region, *anchors[0]);
+  }
+  if (tactics.empty()) tactics = loop_tactics(region);
+  for (Tactic& tactic : tactics) {
+    if (tactic.description.name == name) return std::move(tactic);
+  }
+  fail(ErrorCode::unsupported, "the region has no tactic {}", quote(name));
+}
+
+}  // namespace tempra::cuda

@@ -1,0 +1,36 @@
+// The families of tactics. Each lists what it has for a region of one anchor, likeliest first.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cuda/recipe.h"
+
+namespace tempra::cuda {
+
+using Tactics = std::vector<Tactic>;
+
+struct Family {
+  std::string_view prefix;  ///< Of its tactics' names.
+  Tactics (*list)(const Target& target, const sdk::Region& region, const ir::Node& anchor);
+  /// For a family that asks a library for its list: the tactic by its name alone.
+  Tactic (*find)(const sdk::Region& region, const ir::Node& anchor,
+                 const std::string& name) = nullptr;
+};
+
+extern const Family kCublasLt;
+extern const Family kCudnn;
+extern const Family kFlashAttention;
+extern const Family kHopperProduct;
+
+/// "cublaslt 13.1.0" and the like, a line for each library that is in use.
+std::string library_versions();
+std::string cublaslt_version();
+std::string cudnn_version();
+
+/// A target with no context gets no library's tactics.
+Tactics list_tactics(const Target& target, const sdk::Region& region);
+Tactic find_tactic(const Target& target, const sdk::Region& region, std::string_view name);
+
+}  // namespace tempra::cuda

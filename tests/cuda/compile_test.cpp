@@ -1,0 +1,125 @@
+// Compiles the CUDA back end's own kernels with NVRTC, which needs no GPU. tests/backends runs
+// them.
+//
+// By default each case compiles one tactic for one GPU, in rotation. FULL_TESTS=1 compiles all.
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "backends/cases.h"
+#include "cuda/compiler.h"
+#include "cuda/tactics.h"
+#include "ir/text.h"
+
+namespace tempra::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+const std::vector<cuda::Target> kTargets = {
+    {90, 132, 227 << 10}, {80, 108, 163 << 10}, {75, 40, 64 << 10}};
+
+struct Host {
+  std::map<std::string, std::string> settings;
+  std::vector<std::string> warnings;
+};
+
+Host& host() {
+  static Host host;
+  return host;
+}
+
+struct NoDevices : sdk::Backend {
+  std::vector<sdk::DeviceDescription> describe_devices() override { return {}; }
+  std::unique_ptr<sdk::Device> open(int /*index*/) override { return nullptr; }
+};
+
+class Compile : public testing::Test {
+ protected:
+  void SetUp() override {
+    static const tempra_host table = {
+        sizeof table,
+        [](int /*level*/, const char* message) { host().warnings.emplace_back(message); },
+        [](const char* name) { return host().settings[name].c_str(); }};
+    sdk::make_plugin(&table, "cuda", std::make_unique<NoDevices>());
+    const char* dump = std::getenv("TEMPRA_DUMP");
+    host() = {{{"cache_dir", folder_.string()},
+               {"kernel_cache_limit", "1000000000"},
+               {"dump", dump != nullptr ? dump : ""}}};
+    try {
+      cuda::compile_kernel(kernel(0), 90);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::device) throw;
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  void TearDown() override { fs::remove_all(folder_); }
+
+  static std::string kernel(int value) {
+    return fmt::format("extern \"C\" __global__ void run(int* out) {{ *out = {}; }}", value);
+  }
+
+  std::vector<fs::path> cached() const { return {fs::directory_iterator(folder_ / "cuda"), {}}; }
+
+  fs::path folder_ = fs::temp_directory_path() / fmt::format("tempra-compile-{}", getpid());
+};
+
+TEST_F(Compile, EveryCaseHasKernelsThatCompile) {
+  bool full = std::getenv("FULL_TESTS") != nullptr;
+  const char* only = std::getenv("BACKENDS_TACTIC");
+  size_t turn = 0;
+  for (const Case& test : all_cases()) {
+    sdk::Region region{ir::parse_text(test.text), test.tf32};
+    // Most tactics are Hopper's, so it takes every other turn.
+    const cuda::Target& target =
+        kTargets[++turn % 2 == 0 || only != nullptr ? 0 : 1 + turn / 2 % 2];
+    cuda::Tactics tactics = cuda::list_tactics(target, region);
+    EXPECT_TRUE(test.optional || !tactics.empty()) << test.name;
+    if (only != nullptr)
+      std::erase_if(tactics,
+                    [&](auto& it) { return it.description.name.find(only) == std::string::npos; });
+    for (size_t i = 0; i < tactics.size(); ++i) {
+      if (!full && i != turn / 2 % tactics.size()) continue;
+      cuda::Recipe recipe(target, region, std::nullopt);
+      try {
+        tactics[i].write(recipe);
+        EXPECT_NE(recipe.code().find("\177ELF"), std::string::npos);
+      } catch (const Error& error) {
+        ADD_FAILURE() << test.name << ", " << tactics[i].description.name << ": " << error.what();
+      }
+    }
+  }
+}
+
+TEST_F(Compile, ADamagedCacheEntryIsCompiledAgain) {
+  std::string code = cuda::compile_kernel(kernel(0), 90);
+  ASSERT_EQ(cached().size(), 1U);
+  fs::resize_file(cached()[0], 100);
+  EXPECT_EQ(cuda::compile_kernel(kernel(0), 90), code);
+  EXPECT_GT(fs::file_size(cached()[0]), code.size());
+}
+
+TEST_F(Compile, TheCacheKeepsToItsLimit) {
+  uint64_t size = fs::file_size(cached().at(0));
+  host().settings["kernel_cache_limit"] = std::to_string(3 * size);
+  for (int value = 1; value < 8; ++value) cuda::compile_kernel(kernel(value), 90);
+  EXPECT_LE(cached().size(), 3U);
+  EXPECT_GE(cached().size(), 2U);
+}
+
+TEST_F(Compile, ACacheThatCannotBeWrittenWarnsOnce) {
+  std::ofstream(folder_ / "file") << "not a folder";
+  host().settings["cache_dir"] = (folder_ / "file").string();
+  EXPECT_FALSE(cuda::compile_kernel(kernel(1), 90).empty());
+  EXPECT_FALSE(cuda::compile_kernel(kernel(2), 90).empty());
+  ASSERT_EQ(host().warnings.size(), 1U);
+  EXPECT_NE(host().warnings[0].find("not cached"), std::string::npos);
+}
+
+}  // namespace
+}  // namespace tempra::test
