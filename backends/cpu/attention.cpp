@@ -24,16 +24,14 @@ void multiply(const TileShape& shape, Strided left, int64_t rows, int64_t depth,
   const float* starts[kStrip];
   for (int64_t row = 0; row < rows; ++row) starts[row] = left.row<float>(row);
   Segment segment{0, depth};
-  ProductTile tile{.segments = &segment, .segments_end = &segment + 1, .first = !adds};
+  ProductStrip strip{
+      .rows = starts, .segments = &segment, .segments_end = &segment + 1, .first = !adds};
   for (int64_t column = 0; column < columns; column += width) {
-    int64_t vectors = divide_up(std::min(width, columns - column), lanes);
-    tile.panel = panels + column * depth;
-    tile.prefetch = reinterpret_cast<const char*>(tile.panel);
-    for (int64_t row = 0; row < rows; row += shape.rows) {
-      tile.rows = starts + row;
-      tile.sink = {to.row<float>(row) + column, to.row_step};
-      simd().product[std::min<int64_t>(shape.rows, rows - row) - 1][vectors - 1](tile);
-    }
+    auto vectors = static_cast<int>(divide_up(std::min(width, columns - column), lanes));
+    strip.panel = panels + column * depth;
+    strip.prefetch = reinterpret_cast<const char*>(strip.panel);
+    strip.sink = {to.row<float>(0) + column, to.row_step};
+    simd().multiply(strip, rows, {shape.rows, vectors});
   }
 }
 

@@ -61,6 +61,7 @@ void convert(Strided from, Strided to, int64_t rows, int64_t columns, Convert f)
   for (int64_t row = 0; row < rows; ++row) {
     const From* in = from.row<From>(row);
     To* out = to.row<To>(row);
+#pragma GCC unroll 4
     for (int64_t i = 0; i < columns; ++i) out[i * to.column_step] = f(in[i * from.column_step]);
   }
 }

@@ -5,7 +5,6 @@ namespace {
 
 constexpr int64_t kMostRows = 256;
 constexpr int64_t kMostColumns = 256;
-constexpr int64_t kMostDepth = 384;
 /// The floats of A that a task keeps in cache.
 constexpr int64_t kBlockFloats = 56 << 10;
 /// Multiplications that take a few microseconds.
@@ -40,7 +39,7 @@ class Runner {
  private:
   void cut_terms() {
     for (const Segment& whole : gemm_.segments) {
-      int64_t pieces = divide_up(whole.depth, kMostDepth);
+      int64_t pieces = divide_up(whole.depth, tiling_.depth);
       for (int64_t i = 0; i < pieces; ++i) {
         Part piece(whole.depth, pieces, i, 16);
         segments_.push_back({whole.offset + piece.begin, piece.size});
@@ -48,7 +47,7 @@ class Runner {
     }
     slabs_.push_back({});
     for (const Segment& segment : segments_) {
-      if (size_t end = slabs_.back().end; slabs_.back().terms + segment.depth > kMostDepth) {
+      if (size_t end = slabs_.back().end; slabs_.back().terms + segment.depth > tiling_.depth) {
         slabs_.push_back({end, end, depth_, 0});
       }
       ++slabs_.back().end;
@@ -101,49 +100,29 @@ class Runner {
       return b + column * depth_ + slab.first_term * std::min(width, padded - column);
     };
 
-    // The rows are spread evenly over the tiles, as a tile of one or two rows is slow.
+    // Between them, a panel's tiles fetch the panel that comes next.
     int64_t tiles = divide_up(rows.size, tiling_.shape.rows);
-    int64_t short_rows = rows.size / tiles;
-    int64_t long_tiles = rows.size % tiles;
+    int64_t step = std::min<int64_t>(divide_up(4 * width * int64_t{sizeof(float)}, tiles), 64);
     int64_t end = columns.begin + columns.size;
-    const auto& functions = simd().product;
     Sink sink = outlet_.open(launch, member, rect);
     for (size_t s = 0; s < slabs_.size(); ++s) {
       const Slab& slab = slabs_[s];
-      ProductTile tile{.segments = segments_.data() + slab.begin,
-                       .segments_end = segments_.data() + slab.end,
-                       .first = s == 0,
-                       .last = s + 1 == slabs_.size()};
-      // Each tile of rows fetches its share of the panel that will take this one's place.
-      int64_t step = std::min<int64_t>(divide_up(4 * width * int64_t{sizeof(float)}, tiles), 64);
-      int64_t share = slab.terms / 4 * step;
-      auto multiply = [&](int64_t t, int64_t column) {
-        int64_t row = t * short_rows + std::min(t, long_tiles);
-        int64_t ahead = column + (tiling_.by_panel ? width : end - columns.begin);
-        const float* next = nullptr;
-        if (!tile.last && ahead >= end) {
-          next = panel_at(ahead - (end - columns.begin), slabs_[s + 1]);
-        } else if (ahead < padded) {
-          next = panel_at(ahead, ahead < end ? slab : slabs_[0]);
-        }
-        tile.rows = starts + row;
-        tile.panel = panel_at(column, slab);
-        tile.sink = sink.at(row, column - columns.begin);
-        tile.prefetch =
-            reinterpret_cast<const char*>(next != nullptr ? next : tile.panel) + t * share;
-        tile.prefetch_step = step;
-        int64_t vectors = tiling_.shape.vectors;
-        if (padded - column < width) vectors = (padded - column) / lanes;
-        functions[short_rows - (t < long_tiles ? 0 : 1)][vectors - 1](tile);
-      };
-      if (tiling_.by_panel) {
-        for (int64_t column = columns.begin; column < end; column += width) {
-          for (int64_t t = 0; t < tiles; ++t) multiply(t, column);
-        }
-      } else {
-        for (int64_t t = 0; t < tiles; ++t) {
-          for (int64_t column = columns.begin; column < end; column += width) multiply(t, column);
-        }
+      bool last = s + 1 == slabs_.size();
+      for (int64_t column = columns.begin; column < end; column += width) {
+        const float* next = column + width < end ? panel_at(column + width, slab)
+                            : last ? panel_at(end < gemm_.columns ? end : 0, slabs_[0])
+                                   : panel_at(columns.begin, slabs_[s + 1]);
+        ProductStrip strip{.rows = starts,
+                           .segments = segments_.data() + slab.begin,
+                           .segments_end = segments_.data() + slab.end,
+                           .panel = panel_at(column, slab),
+                           .sink = sink.at(0, column - columns.begin),
+                           .first = s == 0,
+                           .last = last,
+                           .prefetch = reinterpret_cast<const char*>(next),
+                           .prefetch_step = step};
+        auto vectors = static_cast<int>(std::min(width, padded - column) / lanes);
+        simd().multiply(strip, rows.size, {tiling_.shape.rows, vectors});
       }
     }
     outlet_.close(launch, member, rect, sink);

@@ -2,8 +2,8 @@
 //
 // A task makes one block of the result. It takes the terms a few hundred at a time, so that its
 // parts of A and B stay in the second-level cache, and fetches the next part of B meanwhile. A is
-// read in place, B is packed, and tasks share nothing that they write. A result's terms are always
-// added in order, so its bits do not depend on the tactic or on the threads.
+// read in place, B is packed, and tasks share nothing that they write. The result's bits do not
+// depend on the threads.
 #pragma once
 
 #include <vector>
@@ -28,9 +28,7 @@ struct Gemm {
 
 struct Tiling {
   TileShape shape;
-  /// Whether a panel of B meets all of a block's rows before the next panel begins. If not, a few
-  /// rows meet all of its panels, which writes the result in longer runs.
-  bool by_panel;
+  int64_t depth;  ///< The most terms that are taken at a time. A multiple of 16.
 
   int64_t width() const { return int64_t{shape.vectors} * simd().lanes; }
 };

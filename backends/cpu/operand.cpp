@@ -37,14 +37,12 @@ Sweep choose_sweep(const Schedule& schedule, const sdk::LoopProgram& program) {
 /// Zeroes what lies outside the middle of a dense array, from `axis` inward.
 void clear_border(char* data, const Ints& before, const Ints& middle, const Ints& padded,
                   size_t axis, int64_t bytes) {
-  if (std::equal(middle.begin() + static_cast<int>(axis), middle.end(),
-                 padded.begin() + static_cast<int>(axis))) {
-    return;
-  }
   int64_t step = bytes / padded[axis];
   int64_t end = before[axis] + middle[axis];
+  auto inner = static_cast<int>(axis) + 1;
+  bool solid = std::equal(middle.begin() + inner, middle.end(), padded.begin() + inner);
   std::memset(data, 0, before[axis] * step);
-  for (int64_t i = before[axis]; i < end; ++i) {
+  for (int64_t i = before[axis]; i < end && !solid; ++i) {
     clear_border(data + i * step, before, middle, padded, axis + 1, step);
   }
   std::memset(data + end * step, 0, (padded[axis] - end) * step);

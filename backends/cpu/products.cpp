@@ -153,16 +153,18 @@ void offer_products(const sdk::Region& region, const ir::Node& anchor, Offers& o
   if (anchor.op != ir::Op::matmul && anchor.op != ir::Op::conv) return;
   bool is_conv = anchor.op == ir::Op::conv;
   bool suits = !is_conv || has_channels_last(region.graph, anchor);
+  const Shape& right = region.graph.shape(anchor.inputs[1]);
+  int64_t most_terms = (is_conv ? product(std::span(right).subspan(1)) : right.end()[-2]).upper();
   for (const TileShape& shape : simd().shapes) {
-    for (bool by_panel : {true, false}) {
-      Tiling tiling{shape, by_panel};
+    for (int64_t depth : {384, 768}) {
+      if (depth > 384 && most_terms <= 384) continue;
+      Tiling tiling{shape, depth};
       auto make = [&region, &anchor, tiling, is_conv]() -> std::unique_ptr<Kernel> {
         if (is_conv) return std::make_unique<ConvKernel>(region, anchor, tiling);
         return std::make_unique<MatMulKernel>(region, anchor, tiling);
       };
-      const char* order = by_panel ? "panels" : "rows";
       offers.push_back(
-          {fmt::format("gemm_{}x{}_{}", shape.rows, tiling.width(), order), make, !suits});
+          {fmt::format("gemm_{}x{}x{}", shape.rows, tiling.width(), depth), make, !suits});
       if (!suits) return;
     }
   }

@@ -25,6 +25,22 @@ Simd choose(std::string_view limit) {
 
 }  // namespace
 
+void Simd::multiply(ProductStrip strip, int64_t rows, TileShape most) const {
+  // The rows are spread evenly over the tiles, as a tile of one or two rows is slow.
+  int64_t tiles = (rows + most.rows - 1) / most.rows;
+  int64_t height = (rows + tiles - 1) / tiles;
+  strip.tiles = rows - (height - 1) * tiles;
+  product[height - 1][most.vectors - 1](strip);
+  if (strip.tiles == tiles) return;
+  int64_t terms = 0;
+  for (const Segment* s = strip.segments; s != strip.segments_end; ++s) terms += s->depth;
+  strip.prefetch += strip.tiles * (terms / 4) * strip.prefetch_step;
+  strip.rows += strip.tiles * height;
+  strip.sink = strip.sink.at(strip.tiles * height, 0);
+  strip.tiles = tiles - strip.tiles;
+  product[height - 2][most.vectors - 1](strip);
+}
+
 const Simd& simd(std::string_view limit) {
   static const Simd chosen = choose(limit);
   return chosen;

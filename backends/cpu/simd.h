@@ -63,9 +63,10 @@ struct Segment {
   int64_t depth;
 };
 
-/// A few rows of A, read in place, times one panel of B.
-struct ProductTile {
+/// Rows of A, read in place, times one panel of B, in tiles of one shape.
+struct ProductStrip {
   const float* const* rows;
+  int64_t tiles;
   const Segment* segments;
   const Segment* segments_end;
   const float* panel;  ///< For each term, one value for each column of the tile.
@@ -77,7 +78,7 @@ struct ProductTile {
   int64_t prefetch_step = 0;
 };
 
-using ProductFunction = void (*)(const ProductTile& tile);
+using ProductFunction = void (*)(const ProductStrip& strip);
 
 /// The registers that a product's tile fills.
 struct TileShape {
@@ -132,6 +133,9 @@ struct Simd {
   WindowFunction depthwise;
   WindowFunction window_sum;
   WindowFunction window_max;
+
+  /// Multiplies `rows` rows in tiles of at most this shape. It sets the strip's `tiles`.
+  void multiply(ProductStrip strip, int64_t rows, TileShape most) const;
 
   float (*sum)(const float* row, int64_t count);
   float (*max)(const float* row, int64_t count);

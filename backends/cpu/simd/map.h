@@ -45,6 +45,7 @@ HWY_INLINE V compute(V a, V b, V c) {
 
 template <Opcode Fn, int Arity>
 void map(const Strided* operands, Strided to, int64_t rows, int64_t columns) {
+  constexpr int kTogether = 4;
   // An operand that is the same along a row is read from a vector's worth of copies.
   alignas(64) float copies[Arity][kLanes];
   for (int64_t row = 0; row < rows; ++row) {
@@ -59,15 +60,22 @@ void map(const Strided* operands, Strided to, int64_t rows, int64_t columns) {
     float* out = to.row<float>(row);
     int64_t left = columns;
     V x[3] = {zero(), zero(), zero()};
-    _Pragma("GCC unroll 2") for (; left >= kLanes; left -= kLanes, out += kLanes) {
+    for (; left >= kTogether * kLanes; left -= kTogether * kLanes, out += kTogether * kLanes) {
+      V results[kTogether];
       TEMPRA_UNROLL
-      for (int k = 0; k < Arity; ++k) x[k] = load(std::exchange(from[k], from[k] + steps[k]));
-      store(compute<Fn>(x[0], x[1], x[2]), out);
+      for (V& result : results) {
+        TEMPRA_UNROLL
+        for (int k = 0; k < Arity; ++k) x[k] = load(std::exchange(from[k], from[k] + steps[k]));
+        result = compute<Fn>(x[0], x[1], x[2]);
+      }
+      TEMPRA_UNROLL
+      for (int v = 0; v < kTogether; ++v) store(results[v], out + v * kLanes);
     }
-    if (left == 0) continue;
-    TEMPRA_UNROLL
-    for (int k = 0; k < Arity; ++k) x[k] = load(from[k], left);
-    store(compute<Fn>(x[0], x[1], x[2]), out, left);
+    for (; left > 0; left -= kLanes, out += kLanes) {
+      TEMPRA_UNROLL
+      for (int k = 0; k < Arity; ++k) x[k] = load(std::exchange(from[k], from[k] + steps[k]), left);
+      store(compute<Fn>(x[0], x[1], x[2]), out, left);
+    }
   }
 }
 

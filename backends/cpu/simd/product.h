@@ -14,6 +14,15 @@ constexpr std::array<TileShape, 2> kShapes = kManyRegisters
                                                  ? std::array<TileShape, 2>{{{6, 4}, {8, 3}}}
                                                  : std::array<TileShape, 2>{{{6, 2}, {4, 3}}};
 
+HWY_INLINE void add_product(V& sum, V a, V b) {
+#if HWY_COMPILER_GCC_ACTUAL && (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
+  // Left to choose the order and the instruction's form, GCC moves sums about and spills them.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
+}
+
 template <int Rows, int Vectors>
 HWY_INLINE void add_term(V (&sums)[Rows][Vectors], const float* (&rows)[Rows], int64_t k,
                          const float* panel) {
@@ -24,49 +33,59 @@ HWY_INLINE void add_term(V (&sums)[Rows][Vectors], const float* (&rows)[Rows], i
   for (int r = 0; r < Rows; ++r) {
     V a = splat(rows[r][k]);
     TEMPRA_UNROLL
-    for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(a, b[v], sums[r][v]);
+    for (int v = 0; v < Vectors; ++v) add_product(sums[r][v], a, b[v]);
   }
 }
 
 template <int Rows, int Vectors>
-void multiply(const ProductTile& tile) {
-  constexpr int kWidth = Vectors * kLanes;
-  const Sink& sink = tile.sink;
-  V sums[Rows][Vectors];
-  if (!tile.first) {
-    TEMPRA_EACH_SUM sums[r][v] = load(sink.data + r * sink.step + v * kLanes);
-  } else if (sink.bias != nullptr) {
-    TEMPRA_EACH_SUM sums[r][v] = load(sink.bias + v * kLanes);
-  } else {
-    TEMPRA_EACH_SUM sums[r][v] = zero();
-  }
-  const float* rows[Rows];
-  const float* residual = tile.last ? sink.residual : nullptr;
+HWY_INLINE void prefetch_tile(const float* corner, int64_t step) {
   TEMPRA_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    rows[r] = tile.rows[r];
+  for (int r = 0; r < Rows; ++r, corner += step) {
     TEMPRA_UNROLL
-    for (int column = 0; column < kWidth; column += 16) {
-      __builtin_prefetch(sink.data + r * sink.step + column, 1);
-      if (residual != nullptr) __builtin_prefetch(residual + r * sink.residual_step + column);
-    }
+    for (int column = 0; column < Vectors * kLanes; column += 16)
+      __builtin_prefetch(corner + column);
+    if (Vectors * kLanes % 16 != 0) __builtin_prefetch(corner + Vectors * kLanes - 1);
   }
+}
 
-  const float* panel = tile.panel;
-  const char* prefetch = tile.prefetch;
-  for (const Segment* segment = tile.segments; segment != tile.segments_end; ++segment) {
-    int64_t k = segment->offset;
-    for (int64_t end = k + segment->depth / 4 * 4; k != end; k += 4, panel += 4 * kWidth) {
-      __builtin_prefetch(prefetch, 0, 2);
-      prefetch += tile.prefetch_step;
-      TEMPRA_UNROLL
-      for (int i = 0; i < 4; ++i) add_term(sums, rows, k + i, panel + i * kWidth);
+template <int Rows, int Vectors>
+void multiply(const ProductStrip& strip) {
+  constexpr int kWidth = Vectors * kLanes;
+  const char* prefetch = strip.prefetch;
+  for (int64_t row = 0; row < strip.tiles * Rows; row += Rows) {
+    Sink sink = strip.sink.at(row, 0);
+    prefetch_tile<Rows, Vectors>(sink.data, sink.step);
+    if (strip.last && sink.residual != nullptr) {
+      prefetch_tile<Rows, Vectors>(sink.residual, sink.residual_step);
     }
-    for (int64_t end = segment->offset + segment->depth; k != end; ++k, panel += kWidth) {
-      add_term(sums, rows, k, panel);
+    V sums[Rows][Vectors];
+    if (strip.first && sink.bias != nullptr) {
+      TEMPRA_EACH_SUM sums[r][v] = load(sink.bias + v * kLanes);
+    } else {
+      TEMPRA_EACH_SUM sums[r][v] = zero();
     }
+    const float* rows[Rows];
+    TEMPRA_UNROLL
+    for (int r = 0; r < Rows; ++r) rows[r] = strip.rows[row + r];
+
+    const float* panel = strip.panel;
+    for (const Segment* segment = strip.segments; segment != strip.segments_end; ++segment) {
+      int64_t k = segment->offset;
+      for (int64_t end = k + (segment->depth & -4); k != end; k += 4, panel += 4 * kWidth) {
+        __builtin_prefetch(prefetch, 0, 2);
+        prefetch += strip.prefetch_step;
+        TEMPRA_UNROLL
+        for (int i = 0; i < 4; ++i) add_term(sums, rows, k + i, panel + i * kWidth);
+      }
+      for (int64_t end = segment->offset + segment->depth; k != end; ++k, panel += kWidth) {
+        add_term(sums, rows, k, panel);
+      }
+    }
+    if (!strip.first) {
+      TEMPRA_EACH_SUM sums[r][v] += load(sink.data + r * sink.step + v * kLanes);
+    }
+    finish(sums, sink, strip.last, kLanes);
   }
-  finish(sums, sink, tile.last, kLanes);
 }
 
 template <int Rows, int Vectors>
