@@ -303,11 +303,18 @@ class Inference {
 
   Type row_operator() const {
     expect(is_float(only().dtype) && in(0).rank() >= 1, "rows of floats");
+    if (node_.op == Op::normalize) {
+      node_.real("epsilon");
+      node_.integer("center");
+    }
     return in(0);
   }
 
   Type attention() const {
     expect(node_.inputs.size() <= 4, "at most four operands");
+    node_.real("scale");
+    node_.integer("causal");
+    node_.integer("guard");
     for (size_t i = 0; i < 3; ++i) {
       expect(in(i).rank() == 4 && in(i).dtype == in(0).dtype && is_float(in(i).dtype) &&
                  in(i).shape[0] == in(0).shape[0],
@@ -329,6 +336,7 @@ class Inference {
   void require() const {
     operands(0);
     list("values", 1);
+    node_.text("message");
   }
 
   void bind() const {

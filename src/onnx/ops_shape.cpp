@@ -176,7 +176,7 @@ Results slice(Call& c) {
     expect(step != 0, "steps other than 0");
     auto place = [&](const Dim& index, const Dim& lowest, const Dim& highest) {
       if (index.lower() >= Dim::kUnbounded && !size.is_constant()) return highest;
-      if (index.upper() <= -Dim::kUnbounded && !size.is_constant()) return lowest;
+      if (index.upper() <= -Dim::kUnbounded && !size.is_constant()) return min(lowest, highest);
       Dim negative = c.builder.less(index, 0);
       if (negative == 0) return min(index, highest);
       if (negative == 1) return min(max(index + size, lowest), highest);

@@ -86,7 +86,9 @@ std::vector<Value> Scope::run() {
       }
     } catch (const Error& error) {
       if (!error.node().empty()) throw;
-      throw blame(error.code(), error.what());
+      // A size that overflows, say, is the model's fault and not the caller's.
+      bool is_malformed = error.code() == ErrorCode::invalid_argument;
+      throw blame(is_malformed ? ErrorCode::invalid_model : error.code(), error.what());
     } catch (const std::logic_error&) {
       throw blame(ErrorCode::invalid_model,
                   "a list in its inputs or attributes has a wrong length");

@@ -154,8 +154,8 @@ Tensor TensorReader::read(std::string_view encoded) {
 
 std::shared_ptr<MappedFile> TensorReader::open_external(std::string_view location) {
   if (!file_) {
-    fail(ErrorCode::invalid_argument,
-         "the model keeps external data in {}, so it must be given as a path", quote(location));
+    fail(ErrorCode::io, "the model keeps external data in {}, so it must be given as a path",
+         quote(location));
   }
   auto refuse = [&] {
     fail(ErrorCode::invalid_model, "external data must lie in the model's folder, but is at {}",

@@ -266,8 +266,8 @@ Expr strip_broadcast(Expr x) {
     if (repeats(axis)) axis.clear();
   }
   Layout smaller = Layout::of(*axes, view.layout.offset);
-  if (x.is(Op::broadcast) && x[0].rank() == x.rank() && x[0].shape() == smaller.shape) x = x[0];
-  if (x.shape() != smaller.shape) x = build_view({view.base, smaller}).value_or(x);
+  bool is_direct = x.is(Op::broadcast) && product(x[0].shape()) == product(smaller.shape);
+  x = is_direct ? x[0] : build_view({view.base, smaller}).value_or(x);
   return x.is(Op::constant) ? shrink_constant(x) : x;
 }
 

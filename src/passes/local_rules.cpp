@@ -157,8 +157,8 @@ Result simplify_view(Expr x) {
     return x.with(x.builder->slice(x[0][0].id, starts, steps, x.shape()));
   }
   View view = trace_view(x);
-  // A lone transpose may be a reshape, which is simpler.
-  int most = view.nodes == 1 && x.is(Op::transpose) ? 1 : view.nodes - 1;
+  // A lone transpose or broadcast may be a reshape, which is simpler.
+  int most = view.nodes == 1 && !x.is(Op::slice) ? 1 : view.nodes - 1;
   return most < 0 ? Result() : build_view(view, most);
 }
 

@@ -1,6 +1,8 @@
 #include "passes/masks.h"
 
+#include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "base/dtype.h"
 #include "passes/layout.h"
@@ -81,7 +83,8 @@ bool is_finite(Expr mask, int depth = 8) {
          is_finite(mask[2], depth / 2);
 }
 
-std::optional<Expr> hides_nothing_unless(Expr mask, double neutral) {
+/// The mask in its smallest shape, or nothing if it is `neutral` everywhere.
+std::optional<Expr> unless_neutral(Expr mask, double neutral) {
   mask = strip_broadcast(mask);
   return mask.scalar() == neutral ? std::nullopt : std::optional(mask.at_rank(4));
 }
@@ -105,7 +108,7 @@ Mask combine_exact(const std::vector<Expr>& conditions, const Shape& scores) {
       }
     }
   }
-  if (mask.value) mask.value = hides_nothing_unless(*mask.value, 1);
+  if (mask.value) mask.value = unless_neutral(*mask.value, 1);
   mask.may_hide_rows = mask.value || (mask.causal && !provably_le(scores[2], scores[3]));
   return mask;
 }
@@ -113,9 +116,8 @@ Mask combine_exact(const std::vector<Expr>& conditions, const Shape& scores) {
 }  // namespace
 
 std::optional<Mask> combine_masks(std::vector<MaskStep> steps, const Shape& scores) {
-  std::erase_if(steps, [](const MaskStep& step) {
-    return !hides_nothing_unless(step.mask, step.fill ? 1 : 0);
-  });
+  std::erase_if(steps,
+                [](const MaskStep& step) { return !unless_neutral(step.mask, step.fill ? 1 : 0); });
   if (steps.size() == 1 && is_plain_causal(steps[0], scores)) return Mask{{}, true};
   std::vector<Expr> conditions;
   DType dtype = DType::float32;
@@ -137,9 +139,11 @@ std::optional<Mask> combine_masks(std::vector<MaskStep> steps, const Shape& scor
     double fill = *step.fill * step.factor;
     if (steps.size() == 1 && fill <= kHidden) fill = std::min(fill, kAbsorbing);
     if (!(fill <= kAbsorbing)) return std::nullopt;
+    if (std::isfinite(*step.fill))
+      fill = std::max<double>(fill, std::numeric_limits<float>::lowest());
     total = map(Opcode::select, {step.mask, total, total.like(fill)});
   }
-  return Mask{hides_nothing_unless(total, 0), false, !is_finite(total)};
+  return Mask{unless_neutral(total, 0), false, !is_finite(total)};
 }
 
 }  // namespace tempra::passes

@@ -1,4 +1,4 @@
-tempra_test(onnx SOURCES conformance_test.cpp LIBRARIES tempra_onnx)
+tempra_test(onnx SOURCES conformance_test.cpp import_test.cpp LIBRARIES tempra_onnx tempra_passes)
 target_include_directories(test_onnx SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 
 # ONNX's own tests come as files in its Python package. Without them, that test is skipped.

@@ -1,5 +1,5 @@
-// The importer and the reference evaluator, on the tests that ONNX publishes. Each one must pass
-// or be refused as unsupported.
+// The importer, the passes and the reference evaluator, on the tests that ONNX publishes. Each one
+// must pass or be refused as unsupported.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "onnx/import.h"
 #include "onnx/model.h"
+#include "passes/passes.h"
 #include "reference/evaluate.h"
 
 namespace tempra::onnx {
@@ -74,13 +75,16 @@ std::string run(const fs::path& test, bool fix_lists) try {
     protozero::pbf_writer(graph).add_message(5, encoded[i]);
     protozero::pbf_writer(model).add_message(7, graph);
   }
-  ir::Graph graph = import();
-  ir::verify(graph);
-  std::vector<Tensor> outputs = reference::evaluate(graph, inputs);
+  ir::Graph imported = import();
   std::vector<std::string> expected = read_tensors(test, "output");
-  EXPECT_EQ(outputs.size(), expected.size());
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    expect_close(outputs[i], TensorReader().read(expected.at(i)));
+  for (const ir::Graph& graph : {imported, passes::simplify(imported)}) {
+    ir::verify(graph);
+    ir::verify(passes::set_precision(graph, DType::float16));
+    std::vector<Tensor> outputs = reference::evaluate(graph, inputs);
+    EXPECT_EQ(outputs.size(), expected.size());
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      expect_close(outputs[i], TensorReader().read(expected.at(i)));
+    }
   }
   return "";
 } catch (const Error& error) {

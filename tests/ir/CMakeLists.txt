@@ -1,0 +1,1 @@
+tempra_test(ir SOURCES ir_test.cpp LIBRARIES tempra_ir)
