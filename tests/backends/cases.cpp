@@ -3,6 +3,7 @@
 namespace tempra::test {
 
 void add(Cases& cases, const DTypes& dtypes, const Case& pattern) {
+  if (dtypes.empty()) fail(ErrorCode::internal, "the case {} has no dtype", pattern.name);
   for (const std::string& dtype : dtypes) {
     Case& added = cases.emplace_back(pattern);
     added.name += "_" + dtype;

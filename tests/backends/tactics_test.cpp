@@ -231,7 +231,7 @@ class Unavailable : public testing::Test {
   Plugin plugin_;
 };
 
-bool register_tests() {
+void register_tests() {
   static const Cases cases = all_cases();
   for (const char* kind : {"cpu", "opencl", "cuda"}) {
     auto enlist = [&](const std::string& name, auto make) {
@@ -247,10 +247,7 @@ bool register_tests() {
       enlist(test.name, [api = plugin.api, &test] { return new TacticsTest(api, test); });
     }
   }
-  return true;
 }
-
-[[maybe_unused]] const bool kRegistered = register_tests();
 
 TEST(Cases, AreValidRegionsWithDistinctNames) {
   std::set<std::string> names;
@@ -266,3 +263,9 @@ TEST(Cases, AreValidRegionsWithDistinctNames) {
 
 }  // namespace
 }  // namespace tempra::test
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  tempra::test::register_tests();  // Not before main: the tables use other files' constants.
+  return RUN_ALL_TESTS();
+}
