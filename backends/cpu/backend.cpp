@@ -98,6 +98,7 @@ class Backend : public sdk::Backend {
         {.name = name.empty() ? "CPU" : name,
          .vendor = read_field("/proc/cpuinfo", "vendor_id"),
          .architecture = std::string(kernels.name),
+         .libraries = describe_onednn(),
          .flags = TEMPRA_DEVICE_HOST_MEMORY | TEMPRA_DEVICE_ADDRESSES | TEMPRA_DEVICE_SYNCHRONOUS,
          .compute_units =
              known ? CPU_COUNT(&cores) : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)),

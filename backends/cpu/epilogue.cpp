@@ -13,14 +13,14 @@ using sdk::Register;
 /// Follows a program from its anchor for as long as a Sink can do the work.
 class Matcher {
  public:
-  Matcher(const Schedule& schedule, const sdk::LoopProgram& program, const Sweep& sweep)
-      : schedule_(schedule), program_(program), sweep_(sweep), users_(program.instructions.size()) {
+  Matcher(Symbols symbols, const sdk::LoopProgram& program, const Sweep& sweep)
+      : symbols_(symbols), program_(program), sweep_(sweep), users_(program.instructions.size()) {
     for (size_t r = 0; r < users_.size(); ++r) {
       for (Register operand : program.instructions[r].operands) {
         users_[operand].push_back(static_cast<Register>(r));
       }
     }
-    for (int loop : sweep.columns) one_column_ &= schedule.size(program.loops[loop].extent) == 1;
+    for (int loop : sweep.columns) one_column_ &= program.loops[loop].extent.evaluate(symbols) == 1;
   }
 
   /// Nothing if tiles cannot go straight to the output. `end` is the last register that it covers.
@@ -63,10 +63,10 @@ class Matcher {
   }
 
   std::optional<Fused::Addend> rows_of(const sdk::Address& address) const {
-    auto rows = single_step(schedule_, program_, address, sweep_.rows);
-    auto columns = single_step(schedule_, program_, address, sweep_.columns);
+    auto rows = single_step(symbols_, program_, address, sweep_.rows);
+    auto columns = single_step(symbols_, program_, address, sweep_.columns);
     if (!rows || (columns != 1 && !one_column_)) return std::nullopt;
-    return Fused::Addend{-1, schedule_.size(address.offset), *rows};
+    return Fused::Addend{-1, address.offset.evaluate(symbols_), *rows};
   }
 
   bool take_addend(Register& x, Fused& fused) const {
@@ -127,7 +127,7 @@ class Matcher {
     x = users_[x][1];
   }
 
-  const Schedule& schedule_;
+  Symbols symbols_;
   const sdk::LoopProgram& program_;
   const Sweep& sweep_;
   std::vector<std::vector<Register>> users_;
@@ -167,22 +167,27 @@ bool Epilogue::columns_are_adjacent() const {
   return sweep_.columns.empty() || program_.stores[0].address.steps[sweep_.columns.back()] == 1;
 }
 
+std::optional<Epilogue::Split> Epilogue::split(Symbols symbols) const {
+  if (dtype_ != DType::float32) return std::nullopt;
+  Register end = kNoRegister;
+  auto fused = Matcher(symbols, program_, sweep_).match(end);
+  if (!fused) return std::nullopt;
+  if (end == program_.stores[0].value) return Split{*fused};
+  sdk::LoopProgram rest = program_;
+  rest.instructions[end] = {.kind = Instruction::anchor};
+  return Split{*fused, std::move(rest)};
+}
+
 Outlet Epilogue::bind(Schedule& schedule, int64_t tile_floats, bool spills) const {
   // The general way's memory is reserved at any size, so that the workspace never shrinks.
   Outlet outlet;
   outlet.dtype_ = dtype_;
   outlet.tile_ = schedule.reserve_for_each_thread(tile_floats * int64_t{sizeof(float)});
   outlet.rest_.emplace(schedule, program_, sweep_);
-  if (spills || dtype_ != DType::float32) return outlet;
-
-  Register end = kNoRegister;
-  outlet.fused_ = Matcher(schedule, program_, sweep_).match(end);
-  if (outlet.fused_ && end == program_.stores[0].value) {
+  if (auto parts = spills ? std::nullopt : split(schedule.symbols())) {
+    outlet.fused_ = parts->fused;
     outlet.rest_.reset();
-  } else if (end != program_.anchor) {
-    sdk::LoopProgram rest = program_;
-    rest.instructions[end] = {.kind = Instruction::anchor};
-    outlet.rest_.emplace(schedule, rest, sweep_);
+    if (parts->rest) outlet.rest_.emplace(schedule, *parts->rest, sweep_);
   }
   return outlet;
 }

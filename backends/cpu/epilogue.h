@@ -46,12 +46,19 @@ class Outlet {
 
 class Epilogue {
  public:
+  struct Split {
+    Fused fused;
+    std::optional<sdk::LoopProgram> rest;  ///< Its anchor is what the sink stored.
+  };
+
   Epilogue(const ir::Graph& graph, const ir::Node& anchor, int column_axis);
 
   const sdk::LoopProgram& program() const { return program_; }
   const Sweep& sweep() const { return sweep_; }
   /// Whether neighbouring columns are neighbours in the output too.
   bool columns_are_adjacent() const;
+  /// Nothing if tiles cannot go straight to the output.
+  std::optional<Split> split(Symbols symbols) const;
 
   /// The kernel's tiles hold at most `tile_floats`, with their rows filled up to whole vectors.
   /// `spills` says that it writes those fillers.

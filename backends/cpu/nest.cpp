@@ -23,14 +23,14 @@ T& element(const Strided& block, int64_t row, int64_t column) {
 
 }  // namespace
 
-std::optional<int64_t> single_step(const Schedule& schedule, const sdk::LoopProgram& program,
+std::optional<int64_t> single_step(Symbols symbols, const sdk::LoopProgram& program,
                                    const sdk::Address& address, const std::vector<int>& loops) {
   if (!address.indirect.empty()) return std::nullopt;
   int64_t step = 0;
   int64_t covered = 1;
   for (size_t i = loops.size(); i-- > 0;) {
-    int64_t extent = schedule.size(program.loops[loops[i]].extent);
-    int64_t own = schedule.size(address.steps[loops[i]]);
+    int64_t extent = program.loops[loops[i]].extent.evaluate(symbols);
+    int64_t own = address.steps[loops[i]].evaluate(symbols);
     if (extent == 1) continue;
     if (covered == 1) step = own;
     if (own != step * covered) return std::nullopt;

@@ -29,7 +29,7 @@ struct Sweep {
 };
 
 /// The step of an address that walks these loops as one; 0 if they make one pass in all.
-std::optional<int64_t> single_step(const Schedule& schedule, const sdk::LoopProgram& program,
+std::optional<int64_t> single_step(Symbols symbols, const sdk::LoopProgram& program,
                                    const sdk::Address& address, const std::vector<int>& loops);
 
 /// A program at fixed sizes.

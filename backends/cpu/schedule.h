@@ -76,6 +76,7 @@ class Schedule : public sdk::Prepared {
 
   Schedule(const ir::Graph& graph, Stream& stream, Symbols symbols);
 
+  Team& team() const { return stream_.team; }
   int threads() const { return stream_.team.threads(); }
   Symbols symbols() const { return symbols_; }
   int64_t size(const Dim& dim) const { return dim.evaluate(symbols_); }

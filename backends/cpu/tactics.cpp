@@ -93,6 +93,7 @@ Offers offer_anchored(const sdk::Region& region, const ir::Node& anchor) {
       if (floats && !has_negative_padding(anchor)) {
         offer_windows(region, anchor, offers);
         if (offers.empty()) offer_products(region, anchor, offers);
+        if (!offers[0].fallback) offer_onednn(region, anchor, offers);
       }
       if (offers.empty() || (!offers[0].fallback && !has_many_terms(region.graph, anchor))) {
         offer_fold(region, anchor, true, offers);

@@ -30,6 +30,10 @@ void offer_scatter(const sdk::Region& region, const ir::Node& anchor, Offers& of
 void offer_products(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 void offer_windows(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 void offer_attention(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
+void offer_onednn(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
+
+/// A line for the device's list of libraries, or nothing. It loads none.
+std::string describe_onednn();
 
 /// Whether a conv or window_reduce reads or writes with its channels adjacent.
 bool has_channels_last(const ir::Graph& graph, const ir::Node& anchor);

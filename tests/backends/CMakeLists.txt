@@ -15,6 +15,6 @@ endforeach()
 
 # The CPU back end again, held down to the instruction sets of older processors.
 foreach(isa avx2 baseline)
-  add_test(NAME backends_cpu_${isa} COMMAND test_backends --gtest_filter=cpu.*)
+  add_test(NAME backends_cpu_${isa} COMMAND test_backends --gtest_filter=cpu.*:CpuBackend.*-*large*)
   set_tests_properties(backends_cpu_${isa} PROPERTIES ENVIRONMENT TEMPRA_CPU_ISA=${isa})
 endforeach()

@@ -117,6 +117,16 @@ void add_epilogues(Cases& cases) {
   add(cases, kUsual, {"matmul_row_bias", R"(graph(%a: $T[32,16], %w: $T[16,32], %b: $T[32,1]) {
     %p = matmul(%a, %w)  %h = constant() value=$T[]{0.5}  %q = mul(%p, %h)  %y = add(%q, %b)
     return %y })"});
+  add(cases, kSingle,
+      {.name = "matmul_plus_its_transpose",
+       .text = R"(
+    graph(%a: $T[24,9], %w "constant": $T[9,24]) {
+    %p = matmul(%a, %w)  %t = transpose(%p) perm=[1,0]  %y = add(%p, %t)  return %y })",
+       .optional = true});
+  add(cases, kSingle, {"matmul_clamped", dense(9, 16, 32, R"(%l = constant() value=$T[]{-0.5}
+    %h = constant() value=$T[]{0.75}  %t = max(%l, %s)  %u = min(%t, %h)  %y = add(%u, %s))")});
+  add(cases, kSingle, {"matmul_clipped", dense(9, 16, 32, R"(%l = constant() value=$T[]{-0.5}
+    %h = constant() value=$T[]{0.75}  %t = min(%h, %s)  %y = max(%t, %l))")});
   add(cases, kSingle, {"matmul_odd_reshape", R"(graph(%a: $T[6,9], %w: $T[9,35], %b: $T[15]) {
     %p = matmul(%a, %w)  %r = reshape(%p) shape=[14,15]  %s = add(%r, %b)
     %y = transpose(%s) perm=[1,0]  return %y })"});

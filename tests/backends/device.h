@@ -30,7 +30,7 @@ struct OpenDevice {
   void check(int status) const;
 };
 
-/// Opens the device on first use.
+/// Opens the device on first use. Only one thread may call this.
 const OpenDevice& open_device(const tempra_plugin* api);
 
 /// Owns one of the ABI's handles.

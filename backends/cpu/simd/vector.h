@@ -1,7 +1,7 @@
 // Vectors of floats, and functions of them.
 //
 // The polynomials are minimax fits. Against double precision, exp, tanh, erf and sigmoid are within
-// 3e-7 of the result's size, and gelu is within 2e-7 of the larger of that and 1.
+// 2e-7 of the result's size, and gelu is within 2e-7 of the larger of that and 1.
 #pragma once
 
 #include <hwy/highway.h>

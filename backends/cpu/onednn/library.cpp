@@ -1,0 +1,97 @@
+#include "onednn/library.h"
+
+#include <dlfcn.h>
+
+#include <filesystem>
+
+#include "base/error.h"
+#include "tactics.h"
+
+namespace tempra::cpu {
+namespace onednn {
+namespace {
+
+/// Beside the plugin, or else where the build found it. Empty if it is in neither place.
+std::filesystem::path find_file() {
+  std::filesystem::path built(TEMPRA_ONEDNN_LIBRARY);
+  std::error_code ignored;
+  if (Dl_info plugin; dladdr(reinterpret_cast<void*>(&find_file), &plugin) != 0) {
+    auto beside = std::filesystem::path(plugin.dli_fname).parent_path() / built.filename();
+    if (std::filesystem::exists(beside, ignored)) return beside;
+  }
+  return std::filesystem::exists(built, ignored) ? built : std::filesystem::path();
+}
+
+Library open(const std::filesystem::path& path) {
+  Library library;
+  void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) {
+    // It may need a newer libstdc++ than the process has. In a namespace of its own, it gets the
+    // one that lies beside it.
+    handle = dlmopen(LM_ID_NEWLM, path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (handle == nullptr) fail(ErrorCode::device, "{}", dlerror());
+    library.use_locale = reinterpret_cast<decltype(&::uselocale)>(dlsym(handle, "uselocale"));
+  }
+  auto find = [&]<typename Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(handle, name));
+    if (function == nullptr) fail(ErrorCode::device, "it has no {}", name);
+  };
+  find(library.version, "dnnl_version");
+  const dnnl_version_t* found = library.version();
+  if (found->major != DNNL_VERSION_MAJOR || found->minor < DNNL_VERSION_MINOR ||
+      found->cpu_runtime != DNNL_RUNTIME_THREADPOOL) {
+    fail(ErrorCode::device, "it is version {}.{}{}", found->major, found->minor,
+         found->cpu_runtime == DNNL_RUNTIME_THREADPOOL ? "" : ", built for another runtime");
+  }
+#define TEMPRA_FIND(name) find(library.name, "dnnl_" #name);
+  TEMPRA_ONEDNN_FUNCTIONS(TEMPRA_FIND)
+#undef TEMPRA_FIND
+  if (library.engine_create(&library.engine, dnnl_cpu, 0) != dnnl_success) {
+    fail(ErrorCode::device, "it has no CPU engine");
+  }
+  return library;
+}
+
+const Library* load() {
+  std::filesystem::path path = find_file();
+  if (path.empty()) {
+    sdk::log(sdk::LogLevel::info, "oneDNN is not installed, so its tactics are withdrawn");
+    return nullptr;
+  }
+  try {
+    return new Library(open(path));
+  } catch (const Error& error) {
+    sdk::log(
+        sdk::LogLevel::warning,
+        fmt::format("oneDNN's tactics are withdrawn, as {} cannot be used: {}. Install a "
+                    "threadpool build of {}.{} or later, or turn allow_helpers off",
+                    quote(path.string()), error.what(), DNNL_VERSION_MAJOR, DNNL_VERSION_MINOR));
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+const Library* find_library() {
+  static const Library* const library = load();
+  // A second C library did not start this thread, so its character tables are not yet set here.
+  if (library != nullptr && library->use_locale != nullptr) library->use_locale(LC_GLOBAL_LOCALE);
+  return library;
+}
+
+void check(dnnl_status_t status, const char* doing) {
+  if (status == dnnl_success) return;
+  ErrorCode code = status == dnnl_unimplemented   ? ErrorCode::unsupported
+                   : status == dnnl_out_of_memory ? ErrorCode::out_of_memory
+                                                  : ErrorCode::device;
+  fail(code, "oneDNN failed while {}: {}", doing, dnnl().status2str(status));
+}
+
+}  // namespace onednn
+
+std::string describe_onednn() {
+  if (onednn::find_file().empty()) return {};
+  return fmt::format("oneDNN {}.{}\n", DNNL_VERSION_MAJOR, DNNL_VERSION_MINOR);
+}
+
+}  // namespace tempra::cpu
