@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "cuda/tensor_map.h"
 #include "ir/builder.h"
 
 namespace tempra::cuda {
@@ -199,44 +200,16 @@ Image place_left(Recipe& recipe, const Windows& windows) {
 
 CUtensorMap map_left(const Windows& windows, const Image& image, DType dtype, int tile_rows,
                      char* start, Symbols symbols) {
-  // The copy engine lists axes innermost first.
-  std::vector<cuuint64_t> sizes = {static_cast<cuuint64_t>(windows.channels)};
-  std::vector<cuuint64_t> strides;
-  for (size_t i = image.sizes.size(); i-- > 0;) {
-    sizes.push_back(image.sizes[i].evaluate(symbols));
-    strides.push_back(std::max(image.view.strides[i].evaluate(symbols), kVector) * 2);
-  }
-  auto type =
-      dtype == DType::float16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-  std::array<cuuint32_t, 4> steps = {1, static_cast<cuuint32_t>(windows.strides[1]),
-                                     static_cast<cuuint32_t>(windows.strides[0]), 1};
-  CUtensorMap map{};
-  if (!windows.slides) {
-    std::array<cuuint32_t, 2> box = {64, static_cast<cuuint32_t>(tile_rows)};
-    check(driver().cuTensorMapEncodeTiled(
-              &map, type, 2, start, sizes.data(), strides.data(), box.data(), steps.data(),
-              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-          "describing a matrix");
-    return map;
-  }
-  std::array<int, 2> lower{};
-  std::array<int, 2> upper{};
-  for (int i : {0, 1}) {
-    lower[1 - i] = static_cast<int>(-windows.before[i]);
-    upper[1 - i] =
-        static_cast<int>(windows.after[i] - (windows.taps[i] - 1) * windows.dilations[i]);
-  }
-  check(driver().cuTensorMapEncodeIm2col(
-            &map, type, 4, start, sizes.data(), strides.data(), lower.data(), upper.data(), 64,
-            tile_rows, steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describing an image");
-  // Drivers up to CUDA 13.1 set a bit that is wrong for tensors under 128 KiB, as CUTLASS notes.
-  int version = 0;
-  check(driver().cuDriverGetVersion(&version), "reading the driver's version");
-  if (version <= 13010 && sizes[3] * strides[2] < 128 << 10) map.opaque[1] &= ~(uint64_t{1} << 21);
-  return map;
+  HalfTensor tensor{dtype, start, evaluate(image.sizes, symbols),
+                    evaluate(image.view.strides, symbols)};
+  tensor.sizes.push_back(windows.channels);
+  if (!windows.slides) return map_tiles(tensor, tile_rows);
+  auto sweep = [&](int i) {
+    return Sweep{-windows.before[i],
+                 windows.after[i] - (windows.taps[i] - 1) * windows.dilations[i],
+                 windows.strides[i]};
+  };
+  return map_windows(tensor, tile_rows, sweep(0), sweep(1));
 }
 
 ir::ValueId pack_weights(Recipe& recipe, const Windows& windows, int tile_columns) {

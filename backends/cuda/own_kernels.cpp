@@ -18,19 +18,25 @@ std::string hopper_source() {
       ;
 }
 
-std::string wgmma_source(const std::string& name, int columns) {
+std::string wgmma_source(const std::string& name, int columns, bool left_in_registers) {
   std::vector<int> sums(columns / 2);
   std::iota(sums.begin(), sums.end(), 0);
+  size_t next = sums.size();  // The operands after the sums: right, accumulate, left.
+  std::string left = left_in_registers ? fmt::format("{{%{}, %{}, %{}, %{}}}", next + 2, next + 3,
+                                                     next + 4, next + 5)
+                                       : fmt::format("%{}", next + 2);
+  std::string instruction = fmt::format(
+      R"("{{ .reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k16.f32." )"
+      R"(ELEMENT_NAME "." ELEMENT_NAME " {{{}}}, {}, %{}, p, 1, 1, {}; }}")",
+      next + 1, columns, join(sums, ", ", [](int i) { return fmt::format("%{}", i); }), left, next,
+      left_in_registers ? "1" : "0, 0");
   return fmt::format(
-      "FUNCTION void {0}(float (&sums)[{1}], u64 left, u64 right, bool accumulate) {{\n"
-      R"(asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{2}, 0; wgmma.mma_async.sync.aligned.m64n{3}k16.f32." )"
-      R"(ELEMENT_NAME "." ELEMENT_NAME " {{{4}}}, %{1}, %{5}, p, 1, 1, 0, 0; }}")"
-      "\n: {6}\n"
-      R"(: "l"(left), "l"(right), "r"((int)accumulate));)"
-      "\n}}\n",
-      name, sums.size(), sums.size() + 2, columns,
-      join(sums, ", ", [](int i) { return fmt::format("%{}", i); }), sums.size() + 1,
-      join(sums, ", ", [](int i) { return fmt::format(R"("+f"(sums[{}]))", i); }));
+      "FUNCTION void {}(float (&sums)[{}], {}, u64 right, bool accumulate) {{\n"
+      "asm volatile({}\n: {}\n: \"l\"(right), \"r\"((int)accumulate), {});\n}}\n",
+      name, sums.size(), left_in_registers ? "const u32 (&left)[4]" : "u64 left", instruction,
+      join(sums, ", ", [](int i) { return fmt::format(R"("+f"(sums[{}]))", i); }),
+      left_in_registers ? R"("r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]))"
+                        : R"("l"(left))");
 }
 
 }  // namespace tempra::cuda

@@ -7,7 +7,7 @@ namespace {
 
 const Family* const kFamilies[] = {
     &kHopperProduct,
-    &kFlashAttention,
+    &kAttention,
     &kCublasLt,
 #ifdef TEMPRA_HAS_CUDNN
     &kCudnn,

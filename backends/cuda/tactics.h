@@ -21,7 +21,7 @@ struct Family {
 
 extern const Family kCublasLt;
 extern const Family kCudnn;
-extern const Family kFlashAttention;
+extern const Family kAttention;
 extern const Family kHopperProduct;
 
 /// "cublaslt 13.1.0" and the like, a line for each library that is in use.

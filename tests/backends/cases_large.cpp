@@ -26,6 +26,19 @@ void add_large_cases(Cases& cases) {
       %r = relu(%c)  %y = transpose(%r) perm=[0,2,3,1]  return %y }})",
                      batch, size, from, to, stride)});
   }
+  for (auto [batch, length, depth] : {std::tuple(24, 197, 64), std::tuple(1, 1100, 64),
+                                      std::tuple(40, 128, 32), std::tuple(6, 300, 128)}) {
+    add(cases, {"float16"},
+        {fmt::format("large_attention_{}x{}x{}", batch, length, depth),
+         fmt::format(R"(
+      graph(%q: $T[{0},8,{1},{2}], %k: $T[{0},8,{1},{2}], %v: $T[{0},8,{1},{2}]) {{
+      %y = attention(%q, %k, %v) scale=0.4 causal=0 guard=0  return %y }})",
+                     batch, length, depth),
+         {},
+         {},
+         {},
+         true});
+  }
 }
 
 }  // namespace tempra::test

@@ -85,6 +85,15 @@ FUNCTION void copy_tile(u32 to, const TensorMap& map, int column, int row, u32 b
       : "memory");
 }
 
+FUNCTION void copy_tile(u32 to, const TensorMap& map, int column, int row, int head, int batch,
+                        u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, "
+      "%4, %5, %6}], [%2];" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(column), "r"(row), "r"(head), "r"(batch)
+      : "memory");
+}
+
 // One tap of a window, for the run of positions that starts at (n, h, w).
 FUNCTION void copy_taps(u32 to, const TensorMap& map, int channel, int w, int h, int n, int tap_w,
                         int tap_h, u32 barrier) {
@@ -96,9 +105,11 @@ FUNCTION void copy_taps(u32 to, const TensorMap& map, int channel, int w, int h,
       : "memory");
 }
 
-// Rows of 64 elements under the 128-byte swizzle, for wgmma. Adding 2 moves 16 elements along.
-FUNCTION u64 describe_rows(u32 address) {
-  return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+// Rows of 64 elements under the 128-byte swizzle, for wgmma. Adding 2 moves 16 elements along a
+// row, and adding 8 one row down. An operand whose columns lie along its rows goes on, past 64 of
+// them, `panel` bytes further.
+FUNCTION u64 describe_rows(u32 address, u32 panel = 16) {
+  return (address & 0x3ffff) >> 4 | (u64)(panel >> 4) << 16 | 64ull << 32 | 1ull << 62;
 }
 
 FUNCTION void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -113,6 +124,11 @@ FUNCTION void await_products() {
 template <int count>
 FUNCTION void pin(float (&sums)[count]) {
   UNROLL for (int i = 0; i < count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// Keeps the compiler from reusing an operand's registers while a product still reads them.
+FUNCTION void pin(u32 (&operand)[4]) {
+  UNROLL for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(operand[i])::"memory");
 }
 
 template <int registers>

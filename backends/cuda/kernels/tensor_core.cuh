@@ -49,7 +49,7 @@ FUNCTION void load_matrices_transposed(u32 (&to)[4], u32 row) {
 }
 
 // sum[16, 8] += a[16, 16] b[16, 8] within a warp.
-FUNCTION void multiply_add(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+FUNCTION void multiply_add(float* sum, const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT_NAME "." ELEMENT_NAME
       ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

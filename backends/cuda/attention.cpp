@@ -1,0 +1,245 @@
+// The host's side of kernels/flash_attention.cu and kernels/hopper_attention.cu.
+#include "base/dtype.h"
+#include "base/error.h"
+#include "cuda/own_kernels.h"
+#include "cuda/product.h"
+#include "cuda/tactics.h"
+#include "cuda/tensor_map.h"
+
+namespace tempra::cuda {
+namespace {
+
+constexpr const char* kCommonSource =
+#include "attention.cuh.inc"
+    ;
+constexpr const char* kFlashSource =
+#include "flash_attention.cu.inc"
+    ;
+constexpr const char* kHopperSource =
+#include "hopper_attention.cu.inc"
+    ;
+
+// As the kernels declare them.
+struct Operand {
+  char* data;
+  int64_t batch, head, row, column;
+};
+
+struct Arguments {
+  std::array<Operand, 5> operands;  // q, k, v, out, mask
+  int batches, heads, group, queries, keys;
+  float scale;
+};
+
+struct Sizes {
+  Dim batches, heads, key_heads, queries, keys, depth, value_depth;
+
+  Sizes(const ir::Graph& graph, const ir::Node& anchor) {
+    const Shape& q = graph.shape(anchor.inputs[0]);
+    const Shape& v = graph.shape(anchor.inputs[2]);
+    std::tie(batches, heads, queries, depth) = std::tie(q[0], q[1], q[2], q[3]);
+    std::tie(key_heads, keys, value_depth) = std::tie(v[1], v[2], v[3]);
+  }
+
+  /// The larger head size; 0 where the kernels cannot take one of them.
+  int64_t deepest() const {
+    auto fits = [](const Dim& size) {
+      return size.is_constant() && size.divisible_by(8) && size != 0;
+    };
+    return fits(depth) && fits(value_depth) ? std::max(depth.value(), value_depth.value()) : 0;
+  }
+};
+
+struct Tiling {
+  bool hopper;
+  int rows;
+  int keys;
+
+  bool one_tile(const Sizes& sizes) const { return sizes.keys.upper() <= keys; }
+  int threads() const { return !hopper ? rows * 2 : rows == 64 ? 160 : rows * 2 + 128; }
+  int stages(const Sizes& sizes) const { return rows == 64 && one_tile(sizes) ? 1 : 2; }
+
+  int shared_memory(const Sizes& sizes) const {
+    auto row_bytes = [&](const Dim& depth) {
+      return static_cast<int>(hopper ? (depth.value() + 63) / 64 * 128
+                                     : (depth.value() + 15) / 16 * 32 + 16);
+    };
+    int tile = (row_bytes(sizes.depth) + row_bytes(sizes.value_depth)) * keys;
+    if (!hopper) return row_bytes(sizes.depth) * rows + tile * (one_tile(sizes) ? 1 : 2);
+    constexpr int kBarriers = 128;
+    return 2 * row_bytes(sizes.depth) * rows + tile * stages(sizes) + kBarriers;
+  }
+};
+
+struct Placement {
+  sdk::View view;
+  DType dtype;
+};
+
+/// Whether rows are dense and start on 16 bytes, and no axis repeats.
+bool has_vector_rows(const sdk::View& view, const Shape& shape) {
+  bool fits = view.strides[3] == 1 && view.offset.divisible_by(8);
+  for (int i = 0; i < 3; ++i) {
+    fits = fits && view.strides[i].divisible_by(8) && view.strides[i].lower() >= 0 &&
+           (view.strides[i] != 0 || shape[i] == 1);
+  }
+  return fits;
+}
+
+/// The mask over (batch, head, query, key), with a step of 0 or 1 along the keys.
+Placement place_mask(Recipe& recipe, ir::ValueId value) {
+  const ir::Type& type = recipe.graph.type(value);
+  auto mask = sdk::find_view(recipe.memory, value);
+  if (!mask || (type.rank() > 0 && mask->strides.back() != 0 && mask->strides.back() != 1)) {
+    mask = recipe.arrange(value, dense_strides(type.shape));
+  }
+  for (int i = 0; i < type.rank(); ++i) {
+    if (type.shape[i] == 1) mask->strides[i] = 0;
+  }
+  mask->strides.insert(mask->strides.begin(), 4 - type.rank(), 0);
+  return {*mask, type.dtype};
+}
+
+std::string mask_definitions(const Placement& mask) {
+  std::string value = "(float)(stored)";
+  if (mask.dtype == DType::boolean) value = "((stored) ? 0.0f : NEGATIVE_INFINITY)";
+  if (is_half(mask.dtype)) value = fmt::format("from_{}(stored)", dtype_name(mask.dtype));
+  return fmt::format(
+      "#define MASK_TYPE {}\n#define MASK_VALUE(stored) {}\n#define MASK_HAS_ROWS {}\n#define "
+      "MASK_STEP {}\n",
+      sdk::storage_type(mask.dtype), value, mask.view.strides[2] != 0,
+      mask.view.strides[3].value());
+}
+
+std::string source(const ir::Node& anchor, const Sizes& sizes, Tiling tiling,
+                   const std::vector<Placement>& operands) {
+  std::string text = sdk::Printer::common_prelude(sdk::Dialect::cuda, true) +
+                     tensor_core_source(operands[0].dtype);
+  bool masked = anchor.inputs.size() == 4;
+  text += fmt::format(
+      "#define DEPTH {}\n#define VALUE_DEPTH {}\n#define ROWS {}\n#define KEYS {}\n#define CAUSAL "
+      "{}\n"
+      "#define GUARD {}\n#define SCALE_FIRST {}\n",
+      sizes.depth.value(), sizes.value_depth.value(), tiling.rows, tiling.keys,
+      anchor.integer("causal"), anchor.integer("guard"), masked || !(anchor.real("scale") > 0));
+  if (masked) text += mask_definitions(operands[4]);
+  if (!tiling.hopper) return text + kCommonSource + kFlashSource;
+  return text +
+         fmt::format("#define STAGES {}\n#define ONE_TILE {}\n", tiling.stages(sizes),
+                     tiling.one_tile(sizes)) +
+         hopper_source() + wgmma_source("score_product", tiling.keys) +
+         wgmma_source("value_product", static_cast<int>(sizes.value_depth.value() + 15) / 16 * 16,
+                      true) +
+         kCommonSource + kHopperSource;
+}
+
+void write(Recipe& recipe, const ir::Node& anchor, Tiling tiling) {
+  const ir::Graph& graph = recipe.graph;
+  DType dtype = graph.dtype(anchor.output());
+  std::vector<Placement> operands;
+  for (int i = 0; i < 3; ++i) {
+    const Shape& shape = graph.shape(anchor.inputs[i]);
+    auto view = sdk::find_view(recipe.memory, anchor.inputs[i]);
+    if (!view || !has_vector_rows(*view, shape))
+      view = recipe.arrange(anchor.inputs[i], dense_strides(shape));
+    operands.push_back({*view, dtype});
+  }
+  const Shape& result = graph.shape(anchor.output());
+  auto epilogue = match_epilogue(recipe.region, anchor);
+  bool direct = epilogue && epilogue->is_empty() && has_vector_rows(epilogue->output, result);
+  operands.push_back(
+      {direct ? epilogue->output : recipe.hold(anchor.output(), dense_strides(result)), dtype});
+  if (anchor.inputs.size() == 4) operands.push_back(place_mask(recipe, anchor.inputs[3]));
+  Sizes sizes(graph, anchor);
+  Function kernel = recipe.function(source(anchor, sizes, tiling, operands), tiling.threads(),
+                                    tiling.shared_memory(sizes));
+  int64_t most_blocks =
+      tiling.hopper ? recipe.target.multiprocessors * (tiling.rows == 64 ? 2 : 1) : INT64_MAX;
+
+  recipe.add([=, &graph, &anchor](Stream& /*stream*/, Symbols symbols) {
+    auto size = [&](const Dim& dim) { return static_cast<int>(dim.evaluate(symbols)); };
+    Arguments sized{{},
+                    size(sizes.batches),
+                    size(sizes.heads),
+                    size(floor_div(sizes.heads, sizes.key_heads)),
+                    size(sizes.queries),
+                    size(sizes.keys),
+                    static_cast<float>(anchor.real("scale"))};
+    for (size_t i = 0; i < operands.size(); ++i) {
+      ir::Ints strides = evaluate(operands[i].view.strides, symbols);
+      for (int64_t& stride : strides) stride *= static_cast<int64_t>(dtype_size(operands[i].dtype));
+      sized.operands[i] = {nullptr, strides[0], strides[1], strides[2], strides[3]};
+    }
+    int64_t items =
+        (sizes.batches * sizes.heads * ceil_div(sizes.queries, tiling.rows)).evaluate(symbols);
+    return PreparedStep{[&, sized, items, symbols](const Call& call) {
+      Arguments arguments = sized;
+      for (size_t i = 0; i < operands.size(); ++i) {
+        arguments.operands[i].data = call.start(operands[i].view, operands[i].dtype, symbols);
+      }
+      std::array<CUtensorMap, 3> maps{};
+      for (size_t i = 0; tiling.hopper && i < maps.size(); ++i) {
+        HalfTensor tensor{dtype, arguments.operands[i].data,
+                          evaluate(graph.shape(anchor.inputs[i]), symbols),
+                          evaluate(operands[i].view.strides, symbols)};
+        maps[i] = map_tiles(tensor, i == 0 ? tiling.rows : tiling.keys);
+      }
+      kernel.launch(call, std::min(items, most_blocks), {&arguments, &maps});
+    }};
+  });
+  if (!direct) recipe.finish();
+}
+
+std::vector<Tiling> flash_tilings(const Sizes& sizes) {
+  // Wide tiles of deep heads would not fit in registers.
+  if (sizes.deepest() > 64) return {{false, 64, 64}, {false, 128, 64}, {false, 64, 32}};
+  return {{false, 64, 64}, {false, 128, 64}, {false, 64, 128}, {false, 32, 128}, {false, 16, 128}};
+}
+
+std::vector<Tiling> hopper_tilings(const Sizes& sizes, bool masked) {
+  // The copy engine cannot describe a tensor with no keys.
+  if (sizes.deepest() > 128 || (sizes.keys.lower() == 0 && sizes.keys != sizes.queries)) return {};
+  bool roomy = sizes.deepest() <= 64 && !masked;
+  std::vector<int> widths = {sizes.deepest() <= 64 ? 128 : 64};
+  // The fewest equal tiles that cover a fixed length, so that little is computed past its end.
+  if (int64_t most = sizes.keys.upper(); most <= 1024) {
+    int64_t tiles = (most + (roomy ? 255 : 127)) / (roomy ? 256 : 128);
+    if (tiles > 1) tiles = (most + widths[0] - 1) / widths[0];
+    widths[0] = static_cast<int>(std::max<int64_t>((most + 16 * tiles - 1) / (16 * tiles), 1) * 16);
+    if (widths[0] > 128) widths.push_back((widths[0] + 31) / 32 * 16);
+  }
+  std::vector<Tiling> tilings;
+  for (int keys : widths) {
+    for (int rows : {128, 64, 192}) {
+      if (rows - 64 < sizes.queries.upper() && (rows < 192 || (roomy && keys <= 128)))
+        tilings.push_back({true, rows, keys});
+    }
+  }
+  return tilings;
+}
+
+Tactics list(const Target& target, const sdk::Region& region, const ir::Node& anchor) {
+  if (anchor.op != ir::Op::attention || target.capability < 80 ||
+      !is_half(region.graph.dtype(anchor.output())))
+    return {};
+  Sizes sizes(region.graph, anchor);
+  if (sizes.deepest() == 0 || sizes.deepest() > 256) return {};
+  std::vector<Tiling> tilings;
+  if (target.capability == 90) tilings = hopper_tilings(sizes, anchor.inputs.size() == 4);
+  for (Tiling tiling : flash_tilings(sizes)) tilings.push_back(tiling);
+  Tactics tactics;
+  for (Tiling tiling : tilings) {
+    if (tiling.shared_memory(sizes) > target.shared_memory) continue;
+    tactics.push_back({{fmt::format("attention.{}.{}x{}", tiling.hopper ? "hopper" : "flash",
+                                    tiling.rows, tiling.keys),
+                        "own"},
+                       [&anchor, tiling](Recipe& recipe) { write(recipe, anchor, tiling); }});
+  }
+  return tactics;
+}
+
+}  // namespace
+
+const Family kAttention = {"attention.", list};
+
+}  // namespace tempra::cuda

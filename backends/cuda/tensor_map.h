@@ -1,0 +1,33 @@
+// Descriptions of 16-bit tensors for Hopper's copy engine. Each copy brings rows of 64 elements
+// under the 128-byte swizzle, with zeros for what lies outside the tensor.
+#pragma once
+
+#include <array>
+
+#include "cuda/driver.h"
+
+namespace tempra::cuda {
+
+/// Its last axis is dense, and its other strides are multiples of 16 bytes.
+struct HalfTensor {
+  DType dtype;
+  void* start;
+  ir::Ints sizes;
+  ir::Ints strides;
+};
+
+/// For copies of `rows` along the last axis but one.
+CUtensorMap map_tiles(const HalfTensor& tensor, int rows);
+
+/// The places of a window's first tap along one axis: from `lower` to the axis's end plus `upper`.
+struct Sweep {
+  int64_t lower;
+  int64_t upper;
+  int64_t stride;
+};
+
+/// For copies of one tap of `rows` consecutive windows over a (batch, height, width, channel)
+/// image.
+CUtensorMap map_windows(const HalfTensor& image, int rows, Sweep height, Sweep width);
+
+}  // namespace tempra::cuda
