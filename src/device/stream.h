@@ -1,0 +1,78 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+
+#include "device/device.h"
+
+namespace tempra::device {
+
+/// A mark on a stream. Any thread may wait for it.
+class Event {
+ public:
+  explicit Event(Device& device) : device_(device), handle_(nullptr, device.api().destroy_event) {}
+
+  void wait() const;
+  /// Waits, and gives the time from `earlier` to this mark.
+  double microseconds_since(const Event& earlier) const;
+
+ private:
+  friend class Stream;
+  Device& device_;
+  Owned<tempra_event> handle_;
+};
+
+using CapturedGraph = Owned<tempra_graph>;
+
+/// An ordered queue of work, for one thread at a time.
+class Stream {
+ public:
+  Stream(Device& device, int threads, std::optional<void*> native = std::nullopt);
+
+  Device& device() const { return device_; }
+  tempra_stream* handle() const { return handle_.get(); }
+
+  // The host's side of a copy must live until the copy is complete.
+  void upload(tempra_buffer to, const void* from, uint64_t size);
+  void download(void* to, tempra_buffer from, uint64_t size);
+  void copy(tempra_buffer to, tempra_buffer from, uint64_t size);
+
+  void record(Event& event);
+  void synchronize();
+  /// As `synchronize`, for a path that is already failing and is about to free memory.
+  void drain() noexcept;
+  uint32_t take_fault() { return device_.api().take_fault(handle()); }
+
+  /// What `launches` starts, as a graph and without running it. Nothing, and `launches` is not
+  /// called, where this stream cannot be captured now.
+  std::optional<CapturedGraph> capture(const std::function<void()>& launches);
+  /// False where a graph cannot be launched now, as when the stream's owner is capturing.
+  bool launch(const CapturedGraph& graph);
+
+ private:
+  void transfer(tempra_buffer to, tempra_buffer from, uint64_t size, int kind);
+
+  Device& device_;
+  Owned<tempra_stream> handle_;
+  Event end_;
+};
+
+/// A kernel at fixed sizes on one stream. Both must outlive it.
+class Prepared {
+ public:
+  Prepared(const Kernel& kernel, Stream& stream, std::span<const int64_t> symbols);
+
+  const Kernel& kernel() const { return kernel_; }
+  uint64_t workspace() const { return workspace_; }
+  void launch(const tempra_buffer* inputs, tempra_buffer output, tempra_buffer workspace,
+              const Kernel* previous, uint32_t tag) const;
+
+ private:
+  Device& device_;
+  const Kernel& kernel_;
+  Owned<tempra_prepared> handle_;
+  uint64_t workspace_ = 0;
+};
+
+}  // namespace tempra::device
