@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace tempra::plan {
+
+/// The 64-bit XXH3 hash of the parts, end to end.
+uint64_t checksum(std::span<const std::string_view> parts);
+inline uint64_t checksum(std::string_view bytes) { return checksum({&bytes, 1}); }
+
+/// The 128-bit XXH3 hash in hexadecimal, to stand for the bytes in a key.
+std::string digest(std::string_view bytes);
+
+}  // namespace tempra::plan

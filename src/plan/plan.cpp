@@ -1,0 +1,89 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace tempra::plan {
+namespace {
+
+void collect_weights(const ir::Graph& graph, Model& model) {
+  for (const ir::Node& node : graph.nodes) {
+    for (const auto& [name, value] : node.attributes) {
+      if (const auto* body = std::get_if<ir::GraphPtr>(&value)) collect_weights(**body, model);
+      const auto* tensor = std::get_if<Tensor>(&value);
+      if (tensor != nullptr && model.find_weight(*tensor) < 0) {
+        model.add_weight({*tensor, node.origins});
+      }
+    }
+  }
+}
+
+DimInfo describe(const Dim& dim, const ir::Symbols& symbols) {
+  if (dim.is_constant()) return {"", dim.value(), dim.value(), dim.value()};
+  std::set<int> ids;
+  dim.collect_symbols(ids);
+  bool bounded = std::all_of(ids.begin(), ids.end(),
+                             [&](int id) { return symbols.table[id].upper < Dim::kUnbounded; });
+  return {dim.text([&](int id) { return symbols.name(id); }), std::max<int64_t>(dim.lower(), 0),
+          dim.evaluate(symbols.typical()), bounded ? std::optional(dim.upper()) : std::nullopt};
+}
+
+std::vector<TensorInfo> describe(const ir::Graph& graph, const std::vector<ir::ValueId>& values,
+                                 const std::vector<std::string>& names) {
+  std::vector<TensorInfo> all;
+  for (size_t i = 0; i < values.size(); ++i) {
+    TensorInfo& info = all.emplace_back(TensorInfo{names[i], graph.dtype(values[i]), {}});
+    for (const Dim& dim : graph.shape(values[i])) {
+      info.shape.push_back(describe(dim, *graph.symbols));
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
+std::string Fingerprint::text() const {
+  std::string versions;
+  for (char c : libraries) versions += c == '\n' ? ", " : std::string(1, c);
+  if (versions.ends_with(", ")) versions.resize(versions.size() - 2);
+  return fmt::format("{} {} ({}{}{})", device.kind, quote(name), architecture,
+                     versions.empty() ? "" : "; ", versions);
+}
+
+std::vector<const Step*> Plan::layers() const {
+  std::vector<const Step*> all;
+  for (const Block& block : blocks) {
+    for (const Step& step : block.steps) {
+      if (step.kind == Step::Kind::launch) all.push_back(&step);
+    }
+  }
+  return all;
+}
+
+Model::Model(ir::Graph graph, uint32_t region_flags)
+    : graph(std::move(graph)), region_flags(region_flags) {
+  collect_weights(this->graph, *this);
+}
+
+int Model::find_weight(const Tensor& tensor) const {
+  auto found = places_.find({tensor.data(), tensor.dtype(), tensor.shape()});
+  return found == places_.end() ? -1 : found->second;
+}
+
+void Model::add_weight(Weight weight) {
+  const Tensor& tensor = weight.tensor;
+  places_.try_emplace({tensor.data(), tensor.dtype(), tensor.shape()},
+                      static_cast<int>(weights.size()));
+  weights.push_back(std::move(weight));
+}
+
+std::vector<TensorInfo> Model::inputs() const {
+  return describe(graph, graph.inputs, graph.input_names);
+}
+
+std::vector<TensorInfo> Model::outputs() const {
+  return describe(graph, graph.outputs, graph.output_names);
+}
+
+}  // namespace tempra::plan

@@ -1,0 +1,136 @@
+// What a build gives, a file keeps and the runtime runs.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "base/file.h"
+#include "ir/graph.h"
+#include "tempra/engine.hpp"
+
+namespace tempra::plan {
+
+/// A value's place in `Plan::values`.
+using ValueId = int;
+
+/// The device that a plan was tuned on.
+struct Fingerprint {
+  Device device;  ///< Its index is only a hint.
+  std::string name;
+  std::string architecture;
+  std::string libraries;
+
+  bool same_hardware(const Fingerprint& other) const {
+    return device.kind == other.device.kind && architecture == other.architecture;
+  }
+  bool runs_on(const Fingerprint& other) const {
+    return same_hardware(other) && libraries == other.libraries;
+  }
+  std::string text() const;
+};
+
+struct Candidate {
+  std::string tactic;
+  std::optional<double> time_us;
+  uint64_t workspace = 0;
+  std::string rejected;  ///< The reason, or empty.
+};
+
+/// A region and the tactic that won it. Identical layers share one.
+struct Kernel {
+  std::string region;  ///< In the IR's binary form, with one output.
+  std::string tactic;
+  uint32_t tactic_flags = 0;
+  std::string code;
+  std::string precision;
+  std::vector<Candidate> candidates;
+};
+
+/// A dense array in the device's memory. One that is always empty needs no step to make it.
+struct Value {
+  ir::Type type;
+  int weight = -1;      ///< Its place in `Model::weights`, if it is a constant.
+  ValueId shares = -1;  ///< An earlier value of the same size, which itself shares with none.
+};
+
+/// A launch, or one of the IR's host operators with the meaning that ir/ops.h gives it.
+struct Step {
+  enum class Kind { launch, require, bind, branch, loop };
+
+  Kind kind = Kind::launch;
+  std::string name;
+  std::vector<std::string> nodes;  ///< ONNX names.
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+  int kernel = -1;
+  /// For a launch, the model's symbol for each of the region's. For a bind, those that it sets.
+  std::vector<int> symbols;
+  std::vector<int> blocks;  ///< Then and else, or a loop's body.
+  int carried = 0;
+  Dim zero;  ///< What a require checks.
+  std::string message;
+};
+
+struct Block {
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+  std::vector<Step> steps;
+};
+
+struct Plan {
+  Fingerprint target;
+  std::vector<Kernel> kernels;
+  std::vector<Value> values;
+  std::vector<Block> blocks;  ///< The first is the model's graph. Each lies after its user.
+  uint64_t weight_bytes = 0;  ///< As packed on the device.
+  uint64_t arena_bytes = 0;   ///< At the largest sizes, or the typical where they have no range.
+
+  /// The value whose memory this one lies in.
+  ValueId root(ValueId value) const {
+    return values[value].shares < 0 ? value : values[value].shares;
+  }
+  /// The launches of all blocks, in order.
+  std::vector<const Step*> layers() const;
+};
+
+struct Weight {
+  Tensor tensor;
+  std::vector<std::string> names;  ///< The ONNX tensors that it came from.
+};
+
+/// All that holds on any device.
+struct Model {
+  Model() = default;
+  /// Lists the graph's constants as weights.
+  Model(ir::Graph graph, uint32_t region_flags);
+
+  /// The place of a constant among the weights, or -1.
+  int find_weight(const Tensor& tensor) const;
+  void add_weight(Weight weight);
+
+  std::vector<TensorInfo> inputs() const;
+  std::vector<TensorInfo> outputs() const;
+
+  ir::Graph graph;
+  uint32_t region_flags = 0;
+  std::vector<Weight> weights;
+  std::shared_ptr<MappedFile> file;  ///< Where the weights lie, if the model was loaded.
+
+ private:
+  std::map<std::tuple<const void*, DType, ir::Ints>, int> places_;
+};
+
+/// Checks that running the plan stays within its buffers, given kernels that keep to their regions.
+void validate(const Model& model, const Plan& plan);
+
+/// The JSON of `tempra inspect --json`: the first plan in full, as it is on `device`, and the
+/// targets of all.
+std::string inspect(const Model& model, const std::vector<std::shared_ptr<const Plan>>& plans,
+                    const Device& device);
+
+}  // namespace tempra::plan

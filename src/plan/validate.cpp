@@ -1,0 +1,177 @@
+#include "base/error.h"
+#include "ir/binary.h"
+#include "plan/plan.h"
+
+namespace tempra::plan {
+namespace {
+
+void expect(bool holds, std::string_view what) {
+  if (!holds) fail(ErrorCode::invalid_engine, "the plan is not valid: expected {}", what);
+}
+
+template <typename Items>
+const auto& item(const Items& items, int index, std::string_view what) {
+  expect(static_cast<size_t>(index) < items.size(), what);
+  return items[index];
+}
+
+class Validator {
+ public:
+  Validator(const Model& model, const Plan& plan)
+      : model_(model), plan_(plan), owner_(plan.values.size(), -1), seen_(plan.blocks.size()) {}
+
+  void run() {
+    for (const Kernel& kernel : plan_.kernels) {
+      regions_.push_back(ir::from_binary(kernel.region));
+      expect(regions_.back().outputs.size() == 1, "regions with one output");
+    }
+    for (const Value& value : plan_.values) check_value(value);
+    const Block& main = check_block(0, 0);
+    check_ports(main.inputs, model_.graph.inputs);
+    check_ports(main.outputs, model_.graph.outputs);
+    for (bool seen : seen_) expect(seen, "no unused blocks");
+  }
+
+ private:
+  const Value& value(ValueId id) const { return item(plan_.values, id, "values that exist"); }
+  const ir::Type& type(ValueId id) const { return value(id).type; }
+
+  void check_value(const Value& given) const {
+    if (given.weight >= 0) {
+      const Tensor& tensor = item(model_.weights, given.weight, "weights that exist").tensor;
+      expect(given.shares < 0 && given.type == ir::Type{tensor.dtype(), to_shape(tensor.shape())},
+             "constants of their weights' types");
+    }
+    if (given.shares >= 0) {
+      const Value& root = value(given.shares);
+      expect(root.shares < 0 && root.type.dtype == given.type.dtype &&
+                 root.type.size() == given.type.size(),
+             "values that share memory to be of one size");
+    }
+  }
+
+  void check_ports(const std::vector<ValueId>& ports,
+                   const std::vector<ir::ValueId>& wanted) const {
+    expect(ports.size() == wanted.size(), "the model's inputs and outputs");
+    for (size_t i = 0; i < ports.size(); ++i) {
+      expect(type(ports[i]) == model_.graph.type(wanted[i]), "the model's input and output types");
+    }
+  }
+
+  void define(ValueId id, int block) {
+    expect(value(id).weight < 0 && value(id).shares < 0 && owner_[id] < 0,
+           "each value to be made once");
+    owner_[id] = block;
+  }
+
+  void use(ValueId id, int block) const {
+    bool empty = type(id).size() == 0;
+    ValueId root = plan_.root(id);
+    expect(empty || value(root).weight >= 0 || owner_[root] == block,
+           "values to be made before use");
+  }
+
+  const Block& check_block(int index, int depth) {
+    constexpr int kMostDepth = 64;
+    const Block& block = item(plan_.blocks, index, "blocks that exist");
+    expect(!seen_[index] && depth <= kMostDepth, "each block to have one user");
+    seen_[index] = true;
+    for (ValueId input : block.inputs) define(input, index);
+    for (const Step& step : block.steps) {
+      for (ValueId input : step.inputs) use(input, index);
+      for (ValueId output : step.outputs) define(output, index);
+      for (int id : step.symbols) item(model_.graph.symbols->table, id, "symbols that exist");
+      switch (step.kind) {
+        case Step::Kind::launch: check_launch(step); break;
+        case Step::Kind::require: expect(step.outputs.empty(), "checks with no results"); break;
+        case Step::Kind::bind: check_bind(step); break;
+        case Step::Kind::branch: check_branch(step, depth); break;
+        case Step::Kind::loop: check_loop(step, depth); break;
+        default: expect(false, "steps of known kinds");
+      }
+    }
+    for (ValueId output : block.outputs) use(output, index);
+    return block;
+  }
+
+  void check_launch(const Step& step) const {
+    const ir::Graph& region = item(regions_, step.kernel, "kernels that exist");
+    expect(step.inputs.size() == region.inputs.size() && step.outputs.size() == 1 &&
+               step.symbols.size() == region.symbols->table.size(),
+           "layers with their regions' operands");
+    auto check = [&](ValueId outer, ir::ValueId inner) {
+      ir::Type wanted = region.type(inner);
+      for (Dim& dim : wanted.shape) {
+        dim = dim.substitute([&](int id) { return model_.graph.symbols->dim(step.symbols[id]); });
+      }
+      expect(type(outer) == wanted, "layers with their regions' types");
+    };
+    for (size_t i = 0; i < step.inputs.size(); ++i) {
+      check(step.inputs[i], region.inputs[i]);
+      expect((region.input_names[i] == "constant") == (value(step.inputs[i]).weight >= 0),
+             "weights where regions have constants");
+    }
+    check(step.outputs[0], region.outputs[0]);
+  }
+
+  void check_bind(const Step& step) const {
+    expect(step.inputs.size() == 1 && step.outputs.empty() &&
+               type(step.inputs[0]).dtype == DType::int64 &&
+               type(step.inputs[0]).size() == static_cast<int64_t>(step.symbols.size()),
+           "one int64 for each symbol that is bound");
+  }
+
+  void check_condition(ValueId id) const {
+    expect(type(id).dtype == DType::boolean && type(id).size() == 1, "one bool as a condition");
+  }
+
+  /// Sizes are compared as the plan runs.
+  void check_alike(ValueId a, ValueId b, int added_axes = 0) const {
+    expect(type(a).dtype == type(b).dtype && type(a).rank() + added_axes == type(b).rank(),
+           "one dtype and rank on both sides of a subgraph's edge");
+  }
+
+  const Block& check_body(const Step& step, int index, int depth) {
+    const Block& body = check_block(index, depth + 1);
+    expect(step.inputs.size() == body.inputs.size() + 1, "an operand for each input of a subgraph");
+    check_condition(step.inputs[0]);
+    for (size_t i = 0; i < body.inputs.size(); ++i) check_alike(step.inputs[i + 1], body.inputs[i]);
+    return body;
+  }
+
+  void check_branch(const Step& step, int depth) {
+    expect(step.blocks.size() == 2, "two branches");
+    for (int index : step.blocks) {
+      const Block& body = check_body(step, index, depth);
+      expect(body.outputs.size() == step.outputs.size(), "branches that give each result");
+      for (size_t i = 0; i < body.outputs.size(); ++i)
+        check_alike(body.outputs[i], step.outputs[i]);
+    }
+  }
+
+  void check_loop(const Step& step, int depth) {
+    expect(step.blocks.size() == 1, "one body in a loop");
+    const Block& body = check_body(step, step.blocks[0], depth);
+    auto carried = static_cast<size_t>(step.carried);
+    expect(body.outputs.size() == step.outputs.size() + 1 && carried <= step.outputs.size() &&
+               carried <= body.inputs.size(),
+           "a loop's body to give its condition and each result");
+    check_condition(body.outputs[0]);
+    for (size_t i = 0; i < step.outputs.size(); ++i) {
+      check_alike(body.outputs[i + 1], step.outputs[i], i < carried ? 0 : 1);
+      if (i < carried) check_alike(body.inputs[i], step.outputs[i]);
+    }
+  }
+
+  const Model& model_;
+  const Plan& plan_;
+  std::vector<ir::Graph> regions_;
+  std::vector<int> owner_;  // The block that makes each value.
+  std::vector<bool> seen_;
+};
+
+}  // namespace
+
+void validate(const Model& model, const Plan& plan) { Validator(model, plan).run(); }
+
+}  // namespace tempra::plan
