@@ -1,0 +1,273 @@
+#include "runtime/executor.h"
+
+#include <algorithm>
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/settings.h"
+
+namespace tempra::runtime {
+namespace {
+
+using Kind = plan::Step::Kind;
+
+[[noreturn]] void fail_at(const plan::Step& step, const std::string& message) {
+  throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", quote(step.name), message),
+              step.nodes.empty() ? "" : step.nodes[0]);
+}
+
+void check_one_graph(const Engine& engine) {
+  if (config::text("graph_mode") != "whole" || !engine.device().captures()) return;
+  for (const plan::Step& step : engine.plan().blocks[0].steps) {
+    if (step.kind == Kind::require) continue;
+    if (step.kind != Kind::launch) fail_at(step, "graph_mode is whole, but this needs the host");
+    const plan::Kernel& kernel = engine.plan().kernels[step.kernel];
+    if ((kernel.tactic_flags & TEMPRA_TACTIC_CAPTURABLE) != 0) continue;
+    fail_at(step, fmt::format("graph_mode is whole, but this layer's tactic {} cannot be captured",
+                              quote(kernel.tactic)));
+  }
+}
+
+}  // namespace
+
+Executor::Executor(const Engine& engine, std::optional<void*> native)
+    : engine_(engine), plan_(engine.plan()), frame_(engine, native) {
+  check_one_graph(engine);
+  for (const Segment& segment : engine.program().segments) segments_.emplace_back(frame_, segment);
+}
+
+uint64_t Executor::planned_arena() {
+  uint64_t most = 0;
+  for (SegmentRunner& segment : segments_) most = std::max(most, segment.planned_arena());
+  return most;
+}
+
+void Executor::reserve() {
+  if (config::text("allocator") == "plain") return;
+  uint64_t most = 0;
+  for (size_t i = 0; i < segments_.size(); ++i) {
+    if (engine_.program().segments[i].ranged) most = std::max(most, segments_[i].planned_arena());
+  }
+  frame_.grow(frame_.arena, most, "arena");
+}
+
+void Executor::start(Request& request, const Interceptor& interceptor) {
+  try {
+    segments_[0].check(request.sizes);
+    bool given = !request.outputs.empty();
+    bind_outputs(request);
+    bind_inputs(request);
+    run_block(0, request.sizes, interceptor);
+    for (size_t i = 0; i < request.outputs.size(); ++i) {
+      if (engine_.program().sized_by_inputs[i]) continue;
+      if (!given) request.outputs[i] = make_output(request, i);
+      check_output_shape(engine_, i, request.outputs[i], request.sizes);
+    }
+    deliver_outputs(request);
+  } catch (...) {
+    stream().drain();
+    throw;
+  }
+}
+
+/// Where kernels can reach the tensor, unless it has to be copied.
+std::optional<tempra_buffer> Executor::in_place(const Tensor& tensor) {
+  device::Device& device = engine_.device();
+  bool host = tensor.device().is_host();
+  if (tensor.size() == 0 || (host && !device.shares_host_memory())) return std::nullopt;
+  tempra_buffer place = device.locate(tensor);
+  bool addressed = place.handle == tensor.data();
+  if (addressed && device.info().alignment > 64 &&
+      reinterpret_cast<uintptr_t>(place.handle) % 16 != 0) {
+    return std::nullopt;
+  }
+  return place;
+}
+
+Tensor Executor::make_output(const Request& request, size_t index) {
+  const ir::Type& wanted = type(plan_.blocks[0].outputs[index]);
+  ir::Ints shape = request.sizes.shape(wanted);
+  if (!request.has_device_inputs) return {wanted.dtype, std::move(shape)};
+  return engine_.device().make_tensor(wanted.dtype, std::move(shape));
+}
+
+void Executor::bind_outputs(Request& request) {
+  const Program& program = engine_.program();
+  const std::vector<ValueId>& outputs = plan_.blocks[0].outputs;
+  bool given = !request.outputs.empty();
+  request.outputs.resize(outputs.size());
+  delivered_.assign(outputs.size(), false);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!given && program.sized_by_inputs[i]) request.outputs[i] = make_output(request, i);
+    if (!program.written_in_place[i]) continue;
+    auto place = in_place(request.outputs[i]);
+    frame_.bound[plan_.root(outputs[i])] = delivered_[i] = place.has_value();
+    if (place) frame_.place(outputs[i]) = *place;
+  }
+}
+
+void Executor::bind_inputs(const Request& request) {
+  for (size_t i = 0; i < request.inputs.size(); ++i) {
+    const Tensor& tensor = request.inputs[i];
+    ValueId value = plan_.blocks[0].inputs[i];
+    auto place = in_place(tensor);
+    // An input that an output will overwrite is copied first.
+    if (place && std::none_of(request.outputs.begin(), request.outputs.end(),
+                              [&](const Tensor& output) { return overlap(tensor, output); })) {
+      frame_.place(value) = *place;
+      continue;
+    }
+    tempra_buffer own = frame_.own(value, tensor.byte_size());
+    if (tensor.device().is_host()) {
+      stream().upload(own, tensor.data(), tensor.byte_size());
+    } else if (tensor.size() > 0) {
+      stream().copy(own, engine_.device().locate(tensor), tensor.byte_size());
+    }
+  }
+}
+
+void Executor::deliver_outputs(Request& request) {
+  for (size_t i = 0; i < request.outputs.size(); ++i) {
+    const Tensor& tensor = request.outputs[i];
+    if (delivered_[i] || tensor.size() == 0) continue;
+    tempra_buffer from = frame_.place(plan_.blocks[0].outputs[i]);
+    if (from.handle == tensor.data() && from.offset == 0) continue;  // One name, listed twice.
+    if (tensor.device().is_host()) {
+      stream().download(tensor.data(), from, tensor.byte_size());
+    } else {
+      stream().copy(engine_.device().locate(tensor), from, tensor.byte_size());
+    }
+  }
+}
+
+Tensor Executor::read(ValueId value, const Sizes& sizes) {
+  int weight = plan_.values[value].weight;
+  if (weight >= 0) return engine_.model().weights[weight].tensor;
+  Tensor tensor(type(value).dtype, sizes.shape(type(value)));
+  stream().download(tensor.data(), frame_.place(value), tensor.byte_size());
+  stream().synchronize();
+  return tensor;
+}
+
+void Executor::run_block(int block, Sizes& sizes, const Interceptor& interceptor) {
+  for (const Stage& stage : engine_.program().blocks[block]) {
+    segments_[stage.segment].run(sizes, interceptor);
+    if (stage.host == nullptr) break;
+    switch (stage.host->kind) {
+      case Kind::bind: run_bind(*stage.host, sizes); break;
+      case Kind::branch: run_branch(*stage.host, sizes, interceptor); break;
+      default: run_loop(*stage.host, sizes, interceptor);
+    }
+  }
+}
+
+void Executor::run_bind(const plan::Step& step, Sizes& sizes) {
+  Tensor values = read(step.inputs[0], sizes);
+  for (size_t i = 0; i < step.symbols.size(); ++i) {
+    int64_t value = values.data<int64_t>()[i];
+    if (sizes.assign(step.symbols[i], value)) continue;
+    const ir::Symbol& symbol = engine_.model().graph.symbols->table[step.symbols[i]];
+    fail_at(step, fmt::format("expected a value from {} to {}, found {}", symbol.lower,
+                              symbol.upper, value));
+  }
+}
+
+bool Executor::is_true(ValueId condition, const Sizes& sizes) {
+  return *read(condition, sizes).data<uint8_t>() != 0;
+}
+
+std::vector<Executor::Passed> Executor::take(std::span<const ValueId> values, const Sizes& sizes) {
+  std::vector<Passed> passed;
+  for (ValueId value : values) {
+    passed.push_back({frame_.place(value), sizes.shape(type(value)), sizes.bytes(type(value))});
+  }
+  return passed;
+}
+
+void Executor::give(const std::vector<Passed>& passed, const std::vector<ValueId>& values,
+                    Sizes& sizes, const plan::Step& step) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Shape& shape = type(values[i]).shape;
+    if (!sizes.match(shape, passed[i].shape)) {
+      fail_at(step, fmt::format("expected a value of shape {}, found {}", sizes.describe(shape),
+                                shape_text(passed[i].shape)));
+    }
+    frame_.place(values[i]) = passed[i].bytes == 0 ? frame_.own(values[i], 0) : passed[i].place;
+  }
+}
+
+// Results stay where the branch made them. Nothing writes there until the branch runs again, in a
+// loop's next trip, and a loop copies what it keeps.
+void Executor::run_branch(const plan::Step& step, Sizes& sizes, const Interceptor& interceptor) {
+  int block = step.blocks[is_true(step.inputs[0], sizes) ? 0 : 1];
+  size_t mark = sizes.mark();
+  give(take(std::span(step.inputs).subspan(1), sizes), plan_.blocks[block].inputs, sizes, step);
+  run_block(block, sizes, interceptor);
+  std::vector<Passed> results = take(plan_.blocks[block].outputs, sizes);
+  sizes.forget_since(mark);
+  give(results, step.outputs, sizes, step);
+}
+
+void Executor::append_row(device::Allocation& memory, Passed& rows, const Passed& row,
+                          const plan::Step& step) {
+  if (rows.shape.empty()) {
+    rows.shape = row.shape;
+    rows.shape.insert(rows.shape.begin(), 0);
+  }
+  if (!std::equal(row.shape.begin(), row.shape.end(), rows.shape.begin() + 1)) {
+    fail_at(step, fmt::format("expected each trip to scan one shape, found {} after {}",
+                              shape_text(row.shape),
+                              shape_text(ir::Ints(rows.shape.begin() + 1, rows.shape.end()))));
+  }
+  if (rows.bytes + row.bytes > memory.size()) {
+    device::Allocation larger = frame_.allocate(2 * rows.bytes + row.bytes, "buffers");
+    stream().copy(larger.at(), memory.at(), rows.bytes);
+    stream().synchronize();
+    memory = std::move(larger);
+  }
+  stream().copy(memory.at(rows.bytes), row.place, row.bytes);
+  rows.place = memory.at();
+  rows.bytes += row.bytes;
+  ++rows.shape[0];
+}
+
+void Executor::run_loop(const plan::Step& step, Sizes& sizes, const Interceptor& interceptor) {
+  const plan::Block& body = plan_.blocks[step.blocks[0]];
+  auto carried = static_cast<size_t>(step.carried);
+  LoopMemory& memory = loops_[&step];
+  for (auto& set : memory.carried) set.resize(carried);
+  memory.scanned.resize(step.outputs.size());
+
+  std::vector<Passed> arguments = take(std::span(step.inputs).subspan(1), sizes);
+  std::vector<Passed> results(step.outputs.size());
+  size_t mark = sizes.mark();
+  bool going = is_true(step.inputs[0], sizes);
+  for (size_t side = 0; going; side ^= 1) {
+    give(arguments, body.inputs, sizes, step);
+    run_block(step.blocks[0], sizes, interceptor);
+    std::vector<Passed> made = take(std::span(body.outputs).subspan(1), sizes);
+    for (size_t i = 0; i < made.size(); ++i) {
+      if (i >= carried) {
+        append_row(memory.scanned[i], results[i], made[i], step);
+        continue;
+      }
+      device::Allocation& next = memory.carried[side][i];
+      frame_.grow(next, made[i].bytes, "buffers");
+      stream().copy(next.at(), made[i].place, made[i].bytes);
+      arguments[i] = {next.at(), made[i].shape, made[i].bytes};
+    }
+    going = is_true(body.outputs[0], sizes);
+    sizes.forget_since(mark);
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (i < carried) {
+      results[i] = arguments[i];
+    } else if (results[i].shape.empty()) {
+      results[i].shape = evaluate(type(step.outputs[i]).shape, sizes.values());
+      results[i].shape[0] = 0;
+    }
+  }
+  give(results, step.outputs, sizes, step);
+}
+
+}  // namespace tempra::runtime

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+
+#include "runtime/segment.h"
+
+namespace tempra::runtime {
+
+/// Walks an engine's program on one stream, for one thread at a time. It waits for the device only
+/// where a host step needs a value, or memory must grow. Its owner waits before destroying it.
+class Executor {
+ public:
+  explicit Executor(const Engine& engine, std::optional<void*> native = std::nullopt);
+
+  device::Stream& stream() { return frame_.stream; }
+
+  /// The arena for the largest sizes, or the typical ones where there is no range.
+  uint64_t planned_arena();
+  /// Allocates the arena that sizes with ranges need, so that no run within them has to.
+  void reserve();
+
+  /// Starts the run, and makes its outputs if it has none. After a failure no work is in flight.
+  void start(Request& request, const Interceptor& interceptor = {});
+  /// Waits, and gives a value as it is now.
+  Tensor read(ValueId value, const Sizes& sizes);
+
+ private:
+  /// A value as it crosses the edge of a subgraph.
+  struct Passed {
+    tempra_buffer place;
+    ir::Ints shape;
+    uint64_t bytes;
+  };
+  struct LoopMemory {
+    std::vector<device::Allocation> carried[2];  // Trips write to each in turn.
+    std::vector<device::Allocation> scanned;
+  };
+
+  const ir::Type& type(ValueId value) const { return plan_.values[value].type; }
+  std::optional<tempra_buffer> in_place(const Tensor& tensor);
+  Tensor make_output(const Request& request, size_t index);
+  void bind_outputs(Request& request);
+  void bind_inputs(const Request& request);
+  void deliver_outputs(Request& request);
+
+  void run_block(int block, Sizes& sizes, const Interceptor& interceptor);
+  void run_bind(const plan::Step& step, Sizes& sizes);
+  void run_branch(const plan::Step& step, Sizes& sizes, const Interceptor& interceptor);
+  void run_loop(const plan::Step& step, Sizes& sizes, const Interceptor& interceptor);
+  void append_row(device::Allocation& memory, Passed& rows, const Passed& row,
+                  const plan::Step& step);
+  bool is_true(ValueId condition, const Sizes& sizes);
+  std::vector<Passed> take(std::span<const ValueId> values, const Sizes& sizes);
+  void give(const std::vector<Passed>& passed, const std::vector<ValueId>& values, Sizes& sizes,
+            const plan::Step& step);
+
+  const Engine& engine_;
+  const plan::Plan& plan_;
+  Frame frame_;
+  std::deque<SegmentRunner> segments_;
+  std::map<const plan::Step*, LoopMemory> loops_;
+  std::vector<bool> delivered_;  // For each output, whether a layer writes it in place.
+};
+
+}  // namespace tempra::runtime

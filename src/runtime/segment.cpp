@@ -1,0 +1,247 @@
+#include "runtime/segment.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/settings.h"
+
+namespace tempra::runtime {
+namespace {
+
+constexpr size_t kMostStates = 64;
+constexpr size_t kMostReplays = 16;
+
+template <typename Body>
+void for_layer(const plan::Step& layer, Body body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    throw Error(error.code(), fmt::format("layer {}: {}", quote(layer.name), error.what()),
+                layer.nodes.empty() ? "" : layer.nodes[0]);
+  }
+}
+
+}  // namespace
+
+Frame::Frame(const Engine& engine, std::optional<void*> native)
+    : engine(engine),
+      stream(engine.device(), engine.threads(), native),
+      bound(engine.plan().values.size()),
+      buffers_(bound.size()),
+      nothing_(allocate(0, "buffers")) {
+  places_.assign(bound.size(), nothing_.at());
+  for (const auto& [value, weight] : engine.plain_weights()) places_[value] = weight->at();
+}
+
+device::Allocation Frame::allocate(uint64_t size, std::string_view purpose) const {
+  return engine.device().allocator().allocate(size, engine.account(), purpose);
+}
+
+void Frame::grow(device::Allocation& memory, uint64_t size, std::string_view purpose) {
+  if (size <= memory.size()) return;
+  if (memory.size() > 0) stream.synchronize();
+  memory = {};
+  memory = allocate(size, purpose);
+}
+
+tempra_buffer Frame::own(ValueId value, uint64_t size) {
+  grow(buffers_[value], size, "buffers");
+  return places_[value] = size == 0 ? nothing_.at() : buffers_[value].at();
+}
+
+SegmentRunner::SegmentRunner(Frame& frame, const Segment& segment)
+    : frame_(frame),
+      segment_(segment),
+      graph_mode_(frame.engine.device().captures() ? config::text("graph_mode") : "off"),
+      plain_(config::text("allocator") == "plain") {}
+
+uint64_t SegmentRunner::planned_arena() {
+  const ir::Symbols& table = *frame_.engine.model().graph.symbols;
+  ir::Ints symbols = table.typical();
+  if (!segment_.ranged) return state_at(symbols).arena.total;
+  for (int id : segment_.symbols) symbols[id] = table.table[id].upper;
+  largest_ = state_at(symbols).arena;
+  return largest_->total;
+}
+
+SegmentRunner::State& SegmentRunner::state_at(const ir::Ints& symbols) {
+  key_.clear();
+  for (int id : segment_.symbols) key_.push_back(symbols[id]);
+  auto found = states_.find(key_);
+  if (found == states_.end()) {
+    if (states_.size() >= (plain_ ? 1 : kMostStates)) {
+      frame_.stream.synchronize();
+      states_.erase(std::min_element(states_.begin(), states_.end(), [](auto& a, auto& b) {
+        return a.second.last_use < b.second.last_use;
+      }));
+    }
+    found = states_.emplace(key_, make_state(symbols)).first;
+  }
+  found->second.last_use = ++uses_;
+  return found->second;
+}
+
+SegmentRunner::State& SegmentRunner::state_for(const Sizes& sizes) {
+  key_.clear();
+  for (int id : segment_.symbols) key_.push_back(sizes.values()[id]);
+  if (auto found = states_.find(key_); found != states_.end() && found->second.checked) {
+    found->second.last_use = ++uses_;
+    return found->second;
+  }
+  for (const plan::Step* check : segment_.checks) {
+    if (check->zero.evaluate(sizes.values()) == 0) continue;
+    throw Error(ErrorCode::invalid_argument, check->message + sizes.facts({check->zero}),
+                check->nodes.empty() ? "" : check->nodes[0]);
+  }
+  const Engine& engine = frame_.engine;
+  for (int index : segment_.layers) {
+    const plan::Step& layer = *engine.program().layers[index];
+    for_layer(layer, [&] { sizes.shape(engine.plan().values[layer.outputs[0]].type); });
+  }
+  State& state = state_at(sizes.values());
+  if (plain_) {
+    state.separate.resize(state.arena.sizes.size());
+    for (size_t i = 0; i < state.separate.size(); ++i) {
+      state.separate[i] = frame_.allocate(state.arena.sizes[i], "arena");
+    }
+  }
+  state.checked = true;
+  return state;
+}
+
+SegmentRunner::State SegmentRunner::make_state(const ir::Ints& symbols) {
+  const Engine& engine = frame_.engine;
+  auto bytes = [&](ValueId value) { return byte_size(engine.plan().values[value].type, symbols); };
+  State state;
+  std::vector<uint64_t> sizes;
+  for (ValueId value : segment_.results) state.result_sizes.push_back(bytes(value));
+  for (ValueId value : segment_.temporaries) sizes.push_back(bytes(value));
+  for (int index : segment_.layers) {
+    const plan::Step& layer = *engine.program().layers[index];
+    sizes.push_back(0);
+    if (bytes(layer.outputs[0]) == 0) continue;
+    ir::Ints own;
+    for (int id : layer.symbols) own.push_back(symbols[id]);
+    for_layer(layer, [&] {
+      auto entry =
+          state.prepared.try_emplace({layer.kernel, own}, engine.kernel(index), frame_.stream, own);
+      sizes.back() = entry.first->second.workspace();
+      state.calls.push_back({index, &entry.first->second, sizes.size() - 1});
+    });
+  }
+  for (uint64_t& size : sizes) size = plain_ ? size : engine.device().aligned(size);
+  state.arena = plan_arena(segment_.lifetimes, std::move(sizes));
+  // Smaller buffers can pack worse. The plan for the largest sizes then holds them.
+  const auto& wanted = state.arena.sizes;
+  if (!plain_ && largest_ && state.arena.total > largest_->total &&
+      std::equal(wanted.begin(), wanted.end(), largest_->sizes.begin(), std::less_equal())) {
+    state.arena = *largest_;
+  }
+  plan_batches(state);
+  return state;
+}
+
+void SegmentRunner::plan_batches(State& state) const {
+  const Engine& engine = frame_.engine;
+  for (size_t i = 0; i < state.calls.size(); ++i) {
+    const plan::Step& layer = *engine.program().layers[state.calls[i].layer];
+    uint32_t flags = engine.plan().kernels[layer.kernel].tactic_flags;
+    bool capturable = graph_mode_ != "off" && (flags & TEMPRA_TACTIC_CAPTURABLE) != 0;
+    if (state.batches.empty() || state.batches.back().capturable != capturable) {
+      state.batches.push_back({i, i, capturable});
+    }
+    ++state.batches.back().end;
+  }
+  for (Batch& batch : state.batches) {
+    if (graph_mode_ == "auto" && batch.end == batch.begin + 1) batch.capturable = false;
+  }
+}
+
+tempra_buffer SegmentRunner::slot(const State& state, size_t index) const {
+  return plain_ ? state.separate[index].at() : frame_.arena.at(state.arena.offsets[index]);
+}
+
+void SegmentRunner::place_temporaries(const State& state) {
+  for (size_t i = 0; i < segment_.temporaries.size(); ++i) {
+    ValueId value = segment_.temporaries[i];
+    frame_.place(value) = state.arena.sizes[i] == 0 ? frame_.own(value, 0) : slot(state, i);
+  }
+}
+
+void SegmentRunner::launch(const State& state, const Call& call, const device::Kernel* previous) {
+  const plan::Step& layer = *frame_.engine.program().layers[call.layer];
+  const auto& weights = frame_.engine.weights(call.layer);
+  addresses_.clear();
+  for (size_t i = 0; i < layer.inputs.size(); ++i) {
+    addresses_.push_back(weights[i] ? weights[i]->at() : frame_.place(layer.inputs[i]));
+  }
+  for_layer(layer, [&] {
+    call.prepared->launch(addresses_.data(), frame_.place(layer.outputs[0]),
+                          slot(state, call.workspace), previous, call.layer + 1);
+  });
+}
+
+void SegmentRunner::launch(const State& state, const Batch& batch) {
+  for (size_t i = batch.begin; i < batch.end; ++i) {
+    launch(state, state.calls[i],
+           i > batch.begin ? &state.calls[i - 1].prepared->kernel() : nullptr);
+  }
+}
+
+/// Null the first time that these addresses are seen: libraries set themselves up on a direct
+/// launch, and addresses that never come back are not worth a graph.
+SegmentRunner::Replay* SegmentRunner::find_replay(State& state) {
+  addresses_.assign(1, frame_.arena.at());
+  for (ValueId value : segment_.arguments) addresses_.push_back(frame_.place(value));
+  for (ValueId value : segment_.results) addresses_.push_back(frame_.place(value));
+  auto same = [](tempra_buffer a, tempra_buffer b) {
+    return a.handle == b.handle && a.offset == b.offset;
+  };
+  auto& replays = state.replays;
+  for (auto it = replays.begin(); it != replays.end(); ++it) {
+    if (!std::equal(addresses_.begin(), addresses_.end(), it->addresses.begin(), same)) continue;
+    replays.splice(replays.begin(), replays, it);
+    return &replays.front();
+  }
+  if (replays.size() >= kMostReplays) {
+    if (!replays.back().graphs.empty()) frame_.stream.synchronize();
+    replays.pop_back();
+  }
+  replays.push_front({addresses_, {}});
+  return nullptr;
+}
+
+void SegmentRunner::run(const Sizes& sizes, const Interceptor& interceptor) {
+  State& state = state_for(sizes);
+  if (!plain_) frame_.grow(frame_.arena, state.arena.total, "arena");
+  for (size_t i = 0; i < segment_.results.size(); ++i) {
+    if (!frame_.bound[segment_.results[i]]) frame_.own(segment_.results[i], state.result_sizes[i]);
+  }
+  if (interceptor) {
+    place_temporaries(state);
+    for (const Call& call : state.calls) {
+      interceptor(call.layer, sizes, [&](bool follows) {
+        launch(state, call, follows ? &call.prepared->kernel() : nullptr);
+      });
+    }
+    return;
+  }
+
+  Replay* replay = graph_mode_ == "off" ? nullptr : find_replay(state);
+  if (replay != nullptr) replay->graphs.resize(state.batches.size());
+  bool placed = false;
+  for (size_t i = 0; i < state.batches.size(); ++i) {
+    auto directly = [&] {
+      if (!std::exchange(placed, true)) place_temporaries(state);
+      launch(state, state.batches[i]);
+    };
+    if (replay != nullptr && state.batches[i].capturable) {
+      auto& graph = replay->graphs[i];
+      if (!graph) graph = frame_.stream.capture(std::ref(directly));
+      if (graph && frame_.stream.launch(*graph)) continue;
+    }
+    directly();
+  }
+}
+
+}  // namespace tempra::runtime

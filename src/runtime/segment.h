@@ -1,0 +1,104 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "device/stream.h"
+#include "runtime/engine.h"
+#include "runtime/request.h"
+
+namespace tempra::runtime {
+
+/// One context's stream, and where each value lies.
+class Frame {
+ public:
+  Frame(const Engine& engine, std::optional<void*> native);
+
+  /// Makes `memory` hold `size` bytes, and loses what it held if it must grow.
+  void grow(device::Allocation& memory, uint64_t size, std::string_view purpose);
+  device::Allocation allocate(uint64_t size, std::string_view purpose) const;
+  /// Puts a root value in a buffer of its own.
+  tempra_buffer own(ValueId value, uint64_t size);
+  tempra_buffer& place(ValueId value) { return places_[engine.plan().root(value)]; }
+
+  const Engine& engine;
+  device::Stream stream;
+  device::Allocation arena;
+  /// The values whose place is a tensor of the caller's, for this run.
+  std::vector<bool> bound;
+
+ private:
+  std::vector<tempra_buffer> places_;
+  std::vector<device::Allocation> buffers_;
+  device::Allocation nothing_;  // Where empty values lie.
+};
+
+/// Stands in for a layer's launch, and calls `launch` as often as it likes.
+using Interceptor = std::function<void(int layer, const Sizes& sizes,
+                                       const std::function<void(bool follows)>& launch)>;
+
+/// Runs one segment for one context, and keeps what it works out for each set of sizes.
+class SegmentRunner {
+ public:
+  SegmentRunner(Frame& frame, const Segment& segment);
+
+  /// The arena that it needs at the largest sizes, or at the typical ones if it has no range.
+  uint64_t planned_arena();
+  /// Fails unless the model takes these sizes.
+  void check(const Sizes& sizes) { state_for(sizes); }
+  void run(const Sizes& sizes, const Interceptor& interceptor);
+
+ private:
+  struct Call {
+    int layer;
+    const device::Prepared* prepared;
+    size_t workspace;  // Its slot.
+  };
+  /// Calls in a row that are all captured as one graph, or all not.
+  struct Batch {
+    size_t begin;
+    size_t end;
+    bool capturable;
+  };
+  struct Replay {
+    std::vector<tempra_buffer> addresses;
+    std::vector<std::optional<device::CapturedGraph>> graphs;  // One for each batch.
+  };
+  struct State {
+    std::map<std::pair<int, ir::Ints>, device::Prepared> prepared;
+    std::vector<Call> calls;
+    std::vector<Batch> batches;
+    std::vector<uint64_t> result_sizes;
+    ArenaPlan arena;
+    std::vector<device::Allocation> separate;  // In place of the arena, for the plain allocator.
+    std::list<Replay> replays;                 // The latest first.
+    bool checked = false;
+    uint64_t last_use = 0;
+  };
+
+  State& state_at(const ir::Ints& symbols);
+  State& state_for(const Sizes& sizes);
+  State make_state(const ir::Ints& symbols);
+  void plan_batches(State& state) const;
+  tempra_buffer slot(const State& state, size_t index) const;
+  void place_temporaries(const State& state);
+  void launch(const State& state, const Call& call, const device::Kernel* previous);
+  void launch(const State& state, const Batch& batch);
+  Replay* find_replay(State& state);
+
+  Frame& frame_;
+  const Segment& segment_;
+  const std::string graph_mode_;
+  const bool plain_;
+  std::map<ir::Ints, State> states_;
+  std::optional<ArenaPlan> largest_;
+  uint64_t uses_ = 0;
+  // Kept so that a run allocates nothing.
+  ir::Ints key_;
+  std::vector<tempra_buffer> addresses_;
+};
+
+}  // namespace tempra::runtime
