@@ -1,0 +1,373 @@
+#include "builder/draft.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "builder/partition.h"
+
+namespace tempra::builder {
+namespace {
+
+using ir::Op;
+using ir::ValueId;
+
+class Groups {
+ public:
+  explicit Groups(size_t count) : parent_(count) { std::iota(parent_.begin(), parent_.end(), 0); }
+
+  int find(int item) {
+    while (parent_[item] != item) item = parent_[item] = parent_[parent_[item]];
+    return item;
+  }
+  void merge(int a, int b) { parent_[find(a)] = find(b); }
+
+ private:
+  std::vector<int> parent_;
+};
+
+/// Whether the second axis of the node's result means what this operand's does.
+bool keeps_channels(const ir::Graph& graph, const ir::Node& node, size_t operand) {
+  const Shape& from = graph.shape(node.inputs[operand]);
+  const Shape& to = graph.shape(node.output());
+  if (from.size() < 3 || to.size() < 3) return false;
+  bool same_rank = from.size() == to.size();
+  bool same_channels = from[1] == to[1] && from[1] != 1;
+  switch (node.op) {
+    case Op::map:
+    case Op::broadcast: return same_rank && same_channels;
+    case Op::reshape: return from[0] == to[0] && same_channels;
+    case Op::concat: return true;
+    case Op::slice:
+    case Op::pad:
+    case Op::gather:
+    case Op::reduce:
+    case Op::prefix_scan:
+    case Op::window_reduce:
+    case Op::conv: return operand == 0 && same_rank;
+    default: return false;
+  }
+}
+
+/// The values that may be channels-last: those whose channels lead to or from a window.
+std::vector<bool> find_images(const ir::Graph& graph) {
+  Groups groups(graph.values.size());
+  for (const ir::Node& node : graph.nodes) {
+    for (size_t i = 0; !ir::is_host(node.op) && i < node.inputs.size(); ++i) {
+      if (graph.constant(node.inputs[i]) == nullptr && keeps_channels(graph, node, i)) {
+        groups.merge(node.inputs[i], node.output());
+      }
+    }
+  }
+  std::vector<bool> windowed(graph.values.size());
+  for (const ir::Node& node : graph.nodes) {
+    if (node.op == Op::conv || node.op == Op::window_reduce) {
+      windowed[groups.find(node.output())] = true;
+    }
+  }
+  std::vector<bool> images(graph.values.size());
+  for (ValueId value = 0; value < std::ssize(images); ++value) {
+    if (!windowed[groups.find(value)]) continue;
+    const Shape& shape = graph.shape(value);
+    images[value] =
+        shape[1] != 1 && product(std::span(shape).subspan(2)) != 1 && product(shape) != 0;
+  }
+  return images;
+}
+
+/// The values that someone other than a layer makes or reads. They are plain.
+std::vector<bool> find_pinned(const ir::Graph& graph) {
+  std::vector<bool> pinned(graph.values.size());
+  auto pin = [&](const std::vector<ValueId>& values) {
+    for (ValueId value : values) pinned[value] = true;
+  };
+  pin(graph.inputs);
+  pin(graph.outputs);
+  for (const ir::Node& node : graph.nodes) {
+    if (!ir::is_host(node.op)) continue;
+    pin(node.inputs);
+    pin(node.outputs);
+  }
+  return pinned;
+}
+
+bool convolves(const Site& site) { return site.anchor != nullptr && site.anchor->op == Op::conv; }
+
+class Drafter {
+ public:
+  Drafter(const ir::Graph& graph, const plan::Model& model, RegionTable& regions)
+      : graph_(graph),
+        model_(model),
+        regions_(regions),
+        images_(find_images(graph)),
+        pinned_(find_pinned(graph)) {}
+
+  Draft run(const std::set<ValueId>& forced) && {
+    draft_.graph = &graph_;
+    draft_.stored = find_stored(graph_, forced);
+    for (const ir::Node& node : graph_.nodes) {
+      if (ir::is_host(node.op) || node.op == Op::constant) continue;
+      ValueId root = node.output();
+      if (draft_.stored[root] && graph_.type(root).size() != 0) add_site(root);
+    }
+    follow_convolutions();
+    add_conversions();
+    return std::move(draft_);
+  }
+
+ private:
+  void add_site(ValueId root) {
+    ValueTest stored = [&](ValueId value) { return bool{draft_.stored[value]}; };
+    Piece plain = extract(graph_, root, stored);
+    Site site{root, plain.inputs, plain.nodes, name_of(*graph_.producer(root))};
+    const ir::Node* named = nullptr;
+    for (ir::NodeId id : site.nodes) {
+      const ir::Node& node = graph_.nodes[id];
+      if (is_anchor(node.op)) site.anchor = &node;
+      if (!node.origins.empty() && !ir::is_view(node.op)) named = &node;
+    }
+    if (site.anchor != nullptr) named = site.anchor;
+    if (named != nullptr) site.name = name_of(*named);
+
+    auto offer = [&](const ValueTest& last) {
+      Variant variant;
+      for (size_t i = 0; i <= site.inputs.size(); ++i) variant.last.push_back(last(site.port(i)));
+      if (!site.variants.empty() && variant.last == site.variants.back().last) return;
+      Piece piece = site.variants.empty() ? std::move(plain) : extract(graph_, root, stored, last);
+      if (!is_alias(piece.graph))
+        variant.use = add_piece(piece, graph_, site.name, model_, regions_);
+      site.variants.push_back(std::move(variant));
+    };
+    offer([](ValueId) { return false; });
+    offer([&](ValueId value) { return images_[value] && !pinned_[value]; });
+    if (convolves(site)) offer([&](ValueId value) { return bool{images_[value]}; });
+
+    auto standing = [&](const Variant& variant) {
+      if (variant.use.region < 0) return 2;
+      const Region& region = regions_[variant.use.region];
+      return region.viable() + region.has_more_than_fallbacks();
+    };
+    int best = 1;
+    for (const Variant& variant : site.variants) best = std::max(best, standing(variant));
+    // A fallback may be all there is for a light layer, and it is no slower than the copy around
+    // it.
+    if (site.anchor == nullptr || !is_heavy_anchor(site.anchor->op)) best = 1;
+    std::erase_if(site.variants, [&](const Variant& variant) { return standing(variant) < best; });
+    draft_.sites.push_back(std::move(site));
+  }
+
+  bool is_free(ValueId value) const { return images_[value] && !pinned_[value]; }
+
+  /// A stretch of other layers between convolutions that all want one layout takes that layout.
+  void follow_convolutions() {
+    Groups stretches(graph_.values.size());
+    auto any_free = [&](const Site& site) {
+      for (size_t i = 0; i <= site.inputs.size(); ++i) {
+        if (is_free(site.port(i))) return site.port(i);
+      }
+      return -1;
+    };
+    for (const Site& site : draft_.sites) {
+      for (size_t i = 0; !convolves(site) && i <= site.inputs.size(); ++i) {
+        if (is_free(site.port(i))) stretches.merge(site.port(i), any_free(site));
+      }
+    }
+    std::map<int, std::set<bool>> wanted;
+    for (const Site& site : draft_.sites) {
+      for (size_t i = 0; convolves(site) && i <= site.inputs.size(); ++i) {
+        for (const Variant& variant : site.variants) {
+          wanted[stretches.find(site.port(i))].insert(variant.last[i]);
+        }
+      }
+    }
+    for (Site& site : draft_.sites) {
+      if (convolves(site) || site.variants.size() != 2) continue;
+      const std::set<bool>& layouts = wanted[stretches.find(any_free(site))];
+      if (layouts.size() != 1) continue;
+      auto loser = site.variants.begin() + (*layouts.begin() ? 0 : 1);
+      const Variant& other = site.variants[*layouts.begin() ? 1 : 0];
+      auto real = [&](const Variant& variant) {
+        return variant.use.region < 0 || regions_[variant.use.region].has_more_than_fallbacks();
+      };
+      if (loser->use.region >= 0 && (real(other) || !real(*loser))) site.variants.erase(loser);
+    }
+  }
+
+  void add_conversions() {
+    struct Layouts {
+      std::set<bool> made;
+      std::set<bool> needed;
+    };
+    std::map<ValueId, Layouts> values;
+    for (const Site& site : draft_.sites) {
+      for (size_t i = 0; i <= site.inputs.size(); ++i) {
+        if (!images_[site.port(i)]) continue;
+        Layouts& layouts = values[site.port(i)];
+        for (const Variant& variant : site.variants) {
+          (i < site.inputs.size() ? layouts.needed : layouts.made).insert(variant.last[i]);
+        }
+      }
+    }
+    for (auto& [value, layouts] : values) {
+      if (layouts.made.empty()) layouts.made.insert(false);
+      if (pinned_[value]) layouts.needed.insert(false);
+      for (bool last : layouts.needed) {
+        if (layouts.made.contains(!last)) draft_.conversions[value][last] = conversion(value, last);
+      }
+    }
+  }
+
+  Use conversion(ValueId value, bool last) {
+    ir::Type type = graph_.type(value);
+    ir::Ints perm = channels_last(type.rank());
+    if (!last) std::rotate(type.shape.begin() + 1, type.shape.begin() + 2, type.shape.end());
+    ir::Builder builder(graph_.symbols);
+    builder.output(builder.transpose(builder.input(type), last ? perm : ir::inverse(perm)));
+    return regions_.add(std::move(builder).finish(), {-1}, "a change of layout");
+  }
+
+  const ir::Graph& graph_;
+  const plan::Model& model_;
+  RegionTable& regions_;
+  const std::vector<bool> images_;
+  const std::vector<bool> pinned_;
+  Draft draft_;
+};
+
+/// The total time of one choice of variants, kept up as sites change theirs.
+class LayoutCosts {
+ public:
+  LayoutCosts(Draft& draft, RegionTable& regions) : draft_(draft), regions_(regions) {
+    std::vector<bool> pinned = find_pinned(*draft.graph);
+    for (const auto& entry : draft.conversions) {
+      demands_[entry.first].readers[0] = pinned[entry.first];
+    }
+    for (const Site& site : draft.sites) count(site, 1);
+  }
+
+  void choose(Site& site, size_t variant) {
+    count(site, -1);
+    site.chosen = variant;
+    count(site, 1);
+  }
+
+  /// All that depends on this site's choice.
+  double around(const Site& site) const {
+    double sum = own(site);
+    for (size_t i = 0; i <= site.inputs.size(); ++i) sum += conversion(site.port(i));
+    return sum;
+  }
+
+  double total() const {
+    double sum = 0;
+    for (const Site& site : draft_.sites) sum += own(site);
+    for (const auto& entry : demands_) sum += conversion(entry.first);
+    return sum;
+  }
+
+ private:
+  struct Demand {
+    bool made_last = false;
+    int readers[2] = {0, 0};
+  };
+
+  void count(const Site& site, int change) {
+    const Variant& variant = site.variants[site.chosen];
+    for (size_t i = 0; i <= site.inputs.size(); ++i) {
+      auto found = demands_.find(site.port(i));
+      if (found == demands_.end()) continue;
+      if (i < site.inputs.size()) {
+        found->second.readers[variant.last[i]] += change;
+      } else {
+        found->second.made_last = variant.last[i];
+      }
+    }
+  }
+
+  double own(const Site& site) const {
+    int region = site.variants[site.chosen].use.region;
+    return region < 0 ? 0 : regions_[region].cost();
+  }
+
+  double conversion(ValueId value) const {
+    auto found = demands_.find(value);
+    if (found == demands_.end()) return 0;
+    bool other = !found->second.made_last;
+    if (found->second.readers[other] == 0) return 0;
+    return regions_[draft_.conversions.at(value)[other].region].cost();
+  }
+
+  Draft& draft_;
+  RegionTable& regions_;
+  std::map<ValueId, Demand> demands_;
+};
+
+/// Changes one site at a time for as long as that helps.
+void descend(Draft& draft, LayoutCosts& costs) {
+  constexpr int kMostSweeps = 16;
+  bool changed = true;
+  for (int sweep = 0; changed && sweep < kMostSweeps; ++sweep) {
+    changed = false;
+    for (Site& site : draft.sites) {
+      for (size_t variant = 0; variant < site.variants.size(); ++variant) {
+        size_t before = site.chosen;
+        double cost = costs.around(site);
+        costs.choose(site, variant);
+        if (costs.around(site) < cost) {
+          changed = true;
+        } else {
+          costs.choose(site, before);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::string name_of(const ir::Node& node) {
+  return node.origins.empty() ? std::string(node.name()) : node.origins[0];
+}
+
+Use add_piece(const Piece& piece, const ir::Graph& source, const std::string& name,
+              const plan::Model& model, RegionTable& regions) {
+  std::vector<int> weights;
+  for (ValueId input : piece.inputs) {
+    const Tensor* tensor = source.constant(input);
+    weights.push_back(tensor != nullptr ? model.find_weight(*tensor) : -1);
+  }
+  return regions.add(piece.graph, std::move(weights), name);
+}
+
+Draft make_draft(const ir::Graph& graph, const std::set<ValueId>& forced, const plan::Model& model,
+                 RegionTable& regions) {
+  return Drafter(graph, model, regions).run(forced);
+}
+
+std::set<int> regions_of(const Draft& draft) {
+  std::set<int> ids;
+  for (const Site& site : draft.sites) {
+    for (const Variant& variant : site.variants) ids.insert(variant.use.region);
+  }
+  for (const auto& entry : draft.conversions) {
+    for (const Use& use : entry.second) ids.insert(use.region);
+  }
+  ids.erase(-1);
+  return ids;
+}
+
+void choose_layouts(Draft& draft, RegionTable& regions) {
+  LayoutCosts costs(draft, regions);
+  std::vector<size_t> best;
+  double least = 0;
+  for (bool last : {false, true}) {
+    for (Site& site : draft.sites) costs.choose(site, last ? site.variants.size() - 1 : 0);
+    descend(draft, costs);
+    if (last && costs.total() >= least) break;
+    least = costs.total();
+    best.clear();
+    for (const Site& site : draft.sites) best.push_back(site.chosen);
+  }
+  for (size_t i = 0; i < best.size(); ++i) draft.sites[i].chosen = best[i];
+}
+
+}  // namespace tempra::builder

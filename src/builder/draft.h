@@ -1,0 +1,58 @@
+// One graph's layers, before their layouts are chosen.
+#pragma once
+
+#include <array>
+#include <map>
+
+#include "builder/region.h"
+
+namespace tempra::builder {
+
+/// A layer with a layout for each value at its edge.
+struct Variant {
+  Use use;                 ///< No region where the output is its input under another shape.
+  std::vector<bool> last;  ///< Whether each input, and then the output, is channels-last.
+};
+
+/// A layer of the graph.
+struct Site {
+  ir::ValueId root = -1;
+  std::vector<ir::ValueId> inputs;
+  std::vector<ir::NodeId> nodes;
+  std::string name;
+  const ir::Node* anchor = nullptr;
+  std::vector<Variant> variants;  ///< Those worth timing, from the plainest.
+  size_t chosen = 0;
+
+  /// An input, or after those the output.
+  ir::ValueId port(size_t index) const { return index < inputs.size() ? inputs[index] : root; }
+};
+
+struct Draft {
+  const ir::Graph* graph = nullptr;
+  std::vector<bool> stored;
+  std::vector<Site> sites;  ///< In the order of their roots.
+  /// The copies that a value may need, into plain and into channels-last.
+  std::map<ir::ValueId, std::array<Use, 2>> conversions;
+  /// For an `if` or a `while`, the places of its subgraphs among the drafts.
+  std::map<ir::NodeId, std::vector<int>> blocks;
+};
+
+/// Forms the graph's layers. A site has no variants where the device has no tactic for any.
+Draft make_draft(const ir::Graph& graph, const std::set<ir::ValueId>& forced,
+                 const plan::Model& model, RegionTable& regions);
+
+/// The regions whose times `choose_layouts` needs.
+std::set<int> regions_of(const Draft& draft);
+
+/// Picks each site's variant for the least total time, conversions included.
+void choose_layouts(Draft& draft, RegionTable& regions);
+
+/// Adds the piece's region to the table.
+Use add_piece(const Piece& piece, const ir::Graph& source, const std::string& name,
+              const plan::Model& model, RegionTable& regions);
+
+/// The first of the ONNX nodes that the node came from, or else its operator.
+std::string name_of(const ir::Node& node);
+
+}  // namespace tempra::builder

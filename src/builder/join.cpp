@@ -1,0 +1,158 @@
+#include <algorithm>
+
+#include "builder/lower.h"
+#include "builder/partition.h"
+
+namespace tempra::builder {
+namespace {
+
+using plan::Step;
+using plan::ValueId;
+
+/// Steps from `first` to the one that the window is filed under, as one.
+struct Window {
+  size_t first;
+  Step step;
+};
+
+class Joiner {
+ public:
+  Joiner(const plan::Plan& plan, const plan::Model& model, RegionTable& regions)
+      : plan_(plan), model_(model), regions_(regions) {}
+
+  /// For each step, the windows that end with it and that the device claims.
+  std::vector<std::vector<Window>> find_windows(const plan::Block& block) {
+    std::map<ValueId, size_t> last_use;
+    for (size_t i = 0; i < block.steps.size(); ++i) {
+      for (ValueId input : block.steps[i].inputs) last_use[plan_.root(input)] = i;
+    }
+    for (ValueId output : block.outputs) last_use[plan_.root(output)] = block.steps.size();
+
+    auto most = static_cast<size_t>(regions_.device().info().max_layers);
+    std::vector<std::vector<Window>> windows(block.steps.size());
+    for (size_t last = 0; last < block.steps.size(); ++last) {
+      if (block.steps[last].kind != Step::Kind::launch) continue;
+      for (size_t first = last; first-- > 0 && last - first < most;) {
+        const Step& step = block.steps[first];
+        if (step.kind != Step::Kind::launch) break;
+        auto use = last_use.find(step.outputs[0]);
+        if (use == last_use.end() || use->second > last) break;
+        auto joined = join(std::span(block.steps).subspan(first, last - first + 1));
+        if (joined) windows[last].push_back({first, std::move(*joined)});
+      }
+    }
+    return windows;
+  }
+
+ private:
+  std::optional<Step> join(std::span<const Step> steps) {
+    Step joined{Step::Kind::launch, steps[0].name + " .. " + steps.back().name};
+    joined.outputs = steps.back().outputs;
+    ir::Builder builder(model_.graph.symbols);
+    std::map<ValueId, ir::ValueId> known;
+    std::vector<int> weights;
+    std::vector<Part> parts;
+    std::map<ValueId, int> places;  // Among the inputs; for a part's output, -1 less its place.
+    for (const Step& step : steps) {
+      Part part{step.kernel, step.symbols, {}};
+      std::vector<ir::ValueId> arguments;
+      for (ValueId input : step.inputs) {
+        const plan::Value& value = plan_.values[input];
+        ValueId root = plan_.root(input);
+        bool inner = places.contains(root) && places[root] < 0;
+        ValueId key = inner ? root : input;
+        if (value.weight >= 0 || !known.contains(key)) {
+          known[key] = builder.input(value.type, value.weight >= 0 ? "constant" : "");
+          places[key] = static_cast<int>(joined.inputs.size());
+          joined.inputs.push_back(input);
+          weights.push_back(value.weight);
+        }
+        arguments.push_back(inner ? builder.reshape(known[key], value.type.shape) : known[key]);
+        part.inputs.push_back(places[key]);
+      }
+      known[step.outputs[0]] = splice(builder, regions_[step.kernel].graph, arguments, [&](int id) {
+        return model_.graph.symbols->dim(step.symbols[id]);
+      });
+      parts.push_back(std::move(part));
+      places[step.outputs[0]] = -static_cast<int>(parts.size());
+      for (const std::string& node : step.nodes) {
+        if (std::count(joined.nodes.begin(), joined.nodes.end(), node) == 0) {
+          joined.nodes.push_back(node);
+        }
+      }
+    }
+    if (std::ssize(joined.inputs) > 2 * kMostRegionInputs) return std::nullopt;
+    builder.output(known[joined.outputs[0]]);
+    Use use = regions_.add(std::move(builder).finish(), std::move(weights), joined.name);
+    Region& region = regions_[use.region];
+    if (!region.has_more_than_fallbacks()) return std::nullopt;
+    if (!region.tuned && region.parts.empty()) {
+      if (!localize(parts, use, static_cast<int>(joined.inputs.size()))) return std::nullopt;
+      region.parts = std::move(parts);
+    }
+    joined.kernel = use.region;
+    joined.symbols = use.symbols;
+    return joined;
+  }
+
+  /// Puts the parts in the joined region's terms. False if merging views lost one of their symbols.
+  static bool localize(std::vector<Part>& parts, const Use& use, int inputs) {
+    for (Part& part : parts) {
+      for (int& place : part.inputs) place = place < 0 ? inputs - place - 1 : place;
+      for (int& id : part.symbols) {
+        id = static_cast<int>(std::find(use.symbols.begin(), use.symbols.end(), id) -
+                              use.symbols.begin());
+        if (id == std::ssize(use.symbols)) return false;
+      }
+    }
+    return true;
+  }
+
+  const plan::Plan& plan_;
+  const plan::Model& model_;
+  RegionTable& regions_;
+};
+
+void take_cheapest_cover(plan::Block& block, const std::vector<std::vector<Window>>& windows,
+                         RegionTable& regions) {
+  size_t count = block.steps.size();
+  std::vector<double> least(count + 1);  // For the steps before each.
+  std::vector<const Window*> choice(count);
+  for (size_t i = 0; i < count; ++i) {
+    const Step& step = block.steps[i];
+    least[i + 1] = least[i] + (step.kind == Step::Kind::launch ? regions[step.kernel].cost() : 0);
+    for (const Window& window : windows[i]) {
+      const Region& region = regions[window.step.kernel];
+      if (region.winner < 0 || !region.options[region.winner].result.time_us) continue;
+      if (least[window.first] + region.cost() >= least[i + 1]) continue;
+      least[i + 1] = least[window.first] + region.cost();
+      choice[i] = &window;
+    }
+  }
+  std::vector<Step> steps;
+  for (size_t i = count; i-- > 0;) {
+    steps.push_back(choice[i] != nullptr ? choice[i]->step : block.steps[i]);
+    if (choice[i] != nullptr) i = choice[i]->first;
+  }
+  block.steps.assign(steps.rbegin(), steps.rend());
+}
+
+}  // namespace
+
+void join_layers(plan::Plan& plan, const plan::Model& model, RegionTable& regions,
+                 const std::function<void(const std::set<int>&)>& tune) {
+  if (regions.device().info().max_layers <= 1) return;
+  Joiner joiner(plan, model, regions);
+  std::vector<std::vector<std::vector<Window>>> windows;
+  std::set<int> ids;
+  for (const plan::Block& block : plan.blocks) {
+    for (const auto& ending : windows.emplace_back(joiner.find_windows(block))) {
+      for (const Window& window : ending) ids.insert(window.step.kernel);
+    }
+  }
+  tune(ids);
+  for (size_t i = 0; i < windows.size(); ++i)
+    take_cheapest_cover(plan.blocks[i], windows[i], regions);
+}
+
+}  // namespace tempra::builder

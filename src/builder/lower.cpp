@@ -1,0 +1,118 @@
+#include "builder/lower.h"
+
+#include <algorithm>
+
+namespace tempra::builder {
+namespace {
+
+using Kind = plan::Step::Kind;
+
+class BlockWriter {
+ public:
+  BlockWriter(const Draft& draft, const plan::Model& model, plan::Plan& plan)
+      : draft_(draft),
+        graph_(*draft.graph),
+        model_(model),
+        plan_(plan),
+        ids_(graph_.values.size(), {-1, -1}),
+        names_(graph_.values.size()) {}
+
+  plan::Block run() && {
+    for (size_t i = 0; i < graph_.inputs.size(); ++i) {
+      block_.inputs.push_back(define(graph_.inputs[i], false));
+      names_[graph_.inputs[i]] = graph_.input_names[i];
+    }
+    auto site = draft_.sites.begin();
+    for (ir::NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
+      if (ir::is_host(graph_.nodes[id].op)) {
+        write_host_step(id);
+      } else if (site != draft_.sites.end() && site->root == graph_.nodes[id].output()) {
+        write_layer(*site++);
+      }
+    }
+    for (ir::ValueId output : graph_.outputs) block_.outputs.push_back(find(output, false));
+    return std::move(block_);
+  }
+
+ private:
+  plan::ValueId define(ir::ValueId value, bool last) {
+    ir::Type type = graph_.type(value);
+    if (last) std::rotate(type.shape.begin() + 1, type.shape.begin() + 2, type.shape.end());
+    const Tensor* tensor = graph_.constant(value);
+    plan_.values.push_back({type, tensor != nullptr ? model_.find_weight(*tensor) : -1});
+    return ids_[value][last] = static_cast<plan::ValueId>(plan_.values.size()) - 1;
+  }
+
+  /// Converts the value on first need.
+  plan::ValueId find(ir::ValueId value, bool last) {
+    if (ids_[value][last] >= 0) return ids_[value][last];
+    plan::ValueId other = ids_[value][!last];
+    plan::ValueId id = define(value, last);
+    if (other < 0) return id;  // A constant, or always empty.
+    const Use& use = draft_.conversions.at(value)[last];
+    std::string name = names_[value] + (last ? " to channels-last" : " to channels-first");
+    block_.steps.push_back({Kind::launch, name, {}, {other}, {id}, use.region, use.symbols});
+    return id;
+  }
+
+  void write_layer(const Site& site) {
+    const Variant& variant = site.variants[site.chosen];
+    plan::Step step{Kind::launch, site.name, {}, {}, {}, variant.use.region, variant.use.symbols};
+    for (size_t i = 0; i < site.inputs.size(); ++i) {
+      step.inputs.push_back(find(site.inputs[i], variant.last[i]));
+    }
+    step.outputs = {define(site.root, variant.last.back())};
+    names_[site.root] = site.name;
+    if (variant.use.region < 0) {
+      plan_.values[step.outputs[0]].shares = plan_.root(step.inputs[0]);
+      return;
+    }
+    std::set<std::string_view> seen;
+    for (ir::NodeId id : site.nodes) {
+      for (const std::string& origin : graph_.nodes[id].origins) {
+        if (seen.insert(origin).second) step.nodes.push_back(origin);
+      }
+    }
+    block_.steps.push_back(std::move(step));
+  }
+
+  void write_host_step(ir::NodeId id) {
+    const ir::Node& node = graph_.nodes[id];
+    plan::Step step{Kind::require, name_of(node), node.origins};
+    for (ir::ValueId input : node.inputs) step.inputs.push_back(find(input, false));
+    for (ir::ValueId output : node.outputs) {
+      step.outputs.push_back(define(output, false));
+      names_[output] = step.name;
+    }
+    if (node.op == ir::Op::require) {
+      step.zero = node.dims("values")[0];
+      step.message = node.text("message");
+    } else if (node.op == ir::Op::bind) {
+      step.kind = Kind::bind;
+      for (int64_t symbol : node.ints("symbols")) step.symbols.push_back(static_cast<int>(symbol));
+    } else {
+      step.kind = node.op == ir::Op::if_ ? Kind::branch : Kind::loop;
+      step.blocks = draft_.blocks.at(id);
+      if (step.kind == Kind::loop) step.carried = static_cast<int>(node.integer("carried"));
+    }
+    block_.steps.push_back(std::move(step));
+  }
+
+  const Draft& draft_;
+  const ir::Graph& graph_;
+  const plan::Model& model_;
+  plan::Plan& plan_;
+  plan::Block block_;
+  std::vector<std::array<plan::ValueId, 2>> ids_;  // Plain, and channels-last.
+  std::vector<std::string> names_;
+};
+
+}  // namespace
+
+plan::Plan lower(const std::vector<Draft>& drafts, const plan::Model& model) {
+  plan::Plan plan;
+  for (const Draft& draft : drafts) plan.blocks.push_back(BlockWriter(draft, model, plan).run());
+  return plan;
+}
+
+}  // namespace tempra::builder

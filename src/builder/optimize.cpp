@@ -1,0 +1,79 @@
+#include <cstring>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/settings.h"
+#include "builder/builder.h"
+#include "ir/builder.h"
+#include "ir/text.h"
+#include "passes/passes.h"
+
+namespace tempra::builder {
+namespace {
+
+DType dtype_of(std::string_view precision) {
+  if (precision == "fp64") return DType::float64;
+  if (precision == "fp32" || precision == "tf32") return DType::float32;
+  if (precision == "fp16") return DType::float16;
+  if (precision == "bf16") return DType::bfloat16;
+  fail(ErrorCode::invalid_argument,
+       "expected the precision fp64, fp32, tf32, fp16 or bf16, found {}", quote(precision));
+}
+
+/// Copies the constants that lie in the imported graph's memory. That may be a mapped file, which
+/// its owner is free to overwrite once the build is over.
+ir::Graph detach(const ir::Graph& graph, const ir::Graph& imported) {
+  std::map<const char*, size_t> spans;
+  for (const plan::Weight& weight : plan::Model(imported, 0).weights) {
+    size_t& size = spans[weight.tensor.data<char>()];
+    size = std::max(size, weight.tensor.byte_size());
+  }
+  std::map<std::pair<const char*, size_t>, std::shared_ptr<Tensor>> copies;
+  auto rule = [&](ir::Builder& builder, const ir::Graph&, const ir::Node& node,
+                  const std::vector<ir::ValueId>&) -> std::optional<std::vector<ir::ValueId>> {
+    if (node.op != ir::Op::constant || node.tensor().size() == 0) return std::nullopt;
+    const Tensor& tensor = node.tensor();
+    const char* data = tensor.data<char>();
+    auto span = spans.upper_bound(data);
+    if (span == spans.begin()) return std::nullopt;
+    if (--span; !std::less()(data, span->first + span->second)) return std::nullopt;
+    auto& copy = copies[{data, tensor.byte_size()}];
+    if (!copy) {
+      copy = std::make_shared<Tensor>(tensor.dtype(), tensor.shape());
+      std::memcpy(copy->data(), data, tensor.byte_size());
+    }
+    return {
+        {builder.constant(Tensor::view(copy->data(), tensor.dtype(), tensor.shape(), {}, copy))}};
+  };
+  return ir::rewrite(graph, rule);
+}
+
+}  // namespace
+
+void dump(const std::string& name, const std::function<std::string()>& text) {
+  std::filesystem::path folder = config::text("dump");
+  if (folder.empty()) return;
+  std::error_code ignored;  // Writing the file reports it.
+  std::filesystem::create_directories(folder, ignored);
+  AtomicFile file(folder / name);
+  file.write(text());
+  file.commit(false);
+}
+
+std::shared_ptr<plan::Model> optimize(const ir::Graph& imported, std::string_view precision) {
+  auto dtype = precision.empty() ? std::nullopt : std::optional(dtype_of(precision));
+  int count = 0;
+  passes::Trace trace = [&](std::string_view pass, const ir::Graph& graph) {
+    dump(fmt::format("{:02}-{}.ir", count++, pass), [&] { return ir::to_text(graph); });
+  };
+  trace("import", imported);
+  ir::Graph graph = passes::simplify(imported, trace);
+  if (dtype) {
+    graph = passes::set_precision(graph, *dtype);
+    trace("precision", graph);
+  }
+  return std::make_shared<plan::Model>(detach(graph, imported),
+                                       precision == "tf32" ? TEMPRA_REGION_TF32 : 0);
+}
+
+}  // namespace tempra::builder

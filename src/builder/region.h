@@ -1,0 +1,116 @@
+// Regions as back ends see them, each kept once however many layers share it.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+
+#include "device/device.h"
+#include "ir/builder.h"
+#include "plan/plan.h"
+
+namespace tempra::builder {
+
+/// Some of a graph's nodes as a graph of their own, over the same symbols.
+struct Piece {
+  ir::Graph graph;
+  std::vector<ir::ValueId> inputs;  ///< What each of its inputs is in the source.
+  std::vector<ir::NodeId> nodes;    ///< In the source's order, without constants.
+};
+
+using ValueTest = std::function<bool(ir::ValueId)>;
+
+/// The axes of a channels-last value in the order that they are stored.
+ir::Ints channels_last(int rank);
+
+/// All that computes `root` from stored values. Values at its edge that are `last` are stored
+/// channels-last.
+Piece extract(const ir::Graph& graph, ir::ValueId root, const ValueTest& stored,
+              const ValueTest& last = {});
+
+/// Whether the graph's output has the bytes of its one input.
+bool is_alias(const ir::Graph& graph);
+
+/// Adds the nodes of `graph` to `builder`, with each symbol replaced, and gives its one output.
+ir::ValueId splice(ir::Builder& builder, const ir::Graph& graph,
+                   const std::vector<ir::ValueId>& arguments,
+                   const std::function<Dim(int id)>& symbol);
+
+/// One of a region's tactics, and what is known of it so far.
+struct Option {
+  device::Tactic tactic;
+  plan::Candidate result;
+  bool checked = false;  ///< Its output agreed with an independent one.
+  std::optional<std::string> code;
+  std::shared_ptr<const device::Kernel> kernel;
+
+  bool usable() const { return result.rejected.empty(); }
+  bool capturable() const { return (tactic.flags & TEMPRA_TACTIC_CAPTURABLE) != 0; }
+};
+
+/// A layer within a joined region.
+struct Part {
+  int region = 0;
+  std::vector<int> symbols;  ///< The joined region's symbol for each of its own.
+  /// Places in the list of the joined region's inputs followed by its parts' outputs.
+  std::vector<int> inputs;
+};
+
+struct Region {
+  ir::Graph graph;
+  std::string binary;
+  std::string layer;         ///< The name of the first layer that has it.
+  std::vector<int> weights;  ///< That layer's weight for each input, or -1.
+  std::vector<Part> parts;
+
+  std::vector<Option> options;
+  int winner = -1;
+  bool tuned = false;
+  bool from_cache = false;
+  bool distrusts_cache = false;
+
+  /// Whether any tactic is left to try.
+  bool viable() const;
+  bool has_more_than_fallbacks() const;
+  /// The winner's microseconds.
+  double cost() const;
+  /// "conv add relu: float16[1,3,8,8], float16[4,3,1,1] -> float16[1,4,8,8]"
+  std::string summary() const;
+  /// Why it has no winner.
+  std::string failures() const;
+};
+
+/// A region on some of the model's symbols.
+struct Use {
+  int region = -1;
+  std::vector<int> symbols;
+};
+
+class RegionTable {
+ public:
+  RegionTable(device::Device& device, uint32_t flags, int threads)
+      : device_(device), flags_(flags), threads_(threads) {}
+
+  /// Renumbers the graph's symbols, and asks the device for tactics if the region is new.
+  Use add(const ir::Graph& graph, std::vector<int> weights, const std::string& layer);
+  Region& operator[](int id) { return regions_[id]; }
+  std::deque<Region>& all() { return regions_; }
+
+  device::Device& device() const { return device_; }
+  uint32_t flags() const { return flags_; }
+  int threads() const { return threads_; }
+  tempra_region describe(const Region& region) const {
+    return device::describe_region(region.binary, flags_, threads_);
+  }
+
+ private:
+  device::Device& device_;
+  uint32_t flags_;
+  int threads_;
+  std::deque<Region> regions_;
+  std::unordered_map<std::string_view, int> ids_;
+};
+
+}  // namespace tempra::builder
