@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "plan/file.h"
+#include "runtime/context.h"
+#include "tempra/tempra.hpp"
+
+namespace tempra {
+
+struct __attribute__((visibility("hidden"))) Engine::Impl {
+  /// The file's first plan must be the device's. `options.threads` is the number itself.
+  Impl(plan::EngineFile file, device::Device& device, const LoadOptions& options,
+       const std::string& name);
+
+  const plan::EngineFile file;
+  const std::shared_ptr<const runtime::Engine> engine;
+  const std::vector<TensorInfo> inputs;
+  const std::vector<TensorInfo> outputs;
+
+  std::mutex mutex;
+  std::vector<std::unique_ptr<runtime::Context>> idle;  ///< For `run`.
+};
+
+namespace api {
+
+/// `import` gives the model's graph; it is called once the options have been found good.
+std::shared_ptr<Engine::Impl> build_engine(const std::function<ir::Graph()>& import,
+                                           const BuildOptions& options, const std::string& name);
+
+/// Gives the failures of the standard library as Errors. Those of a caller's callback pass.
+template <typename Body>
+auto guarded(Body body) {
+  try {
+    return body();
+  } catch (const std::bad_alloc&) {
+    throw Error(ErrorCode::out_of_memory, "the host is out of memory");
+  } catch (const std::system_error& error) {
+    throw Error(ErrorCode::io, error.what());
+  }
+}
+
+}  // namespace api
+}  // namespace tempra
