@@ -67,6 +67,10 @@ void add_views(Cases& cases) {
   add(cases, kUsual, {"matmul_sliced", R"(graph(%x: $T[20,50], %w "constant": $T[40,70]) {
     %a = slice(%x) starts=[19,3] steps=[-1,2] shape=[17,16]
     %b = slice(%w) starts=[1,5] steps=[1,1] shape=[16,32]  %y = matmul(%a, %b)  return %y })"});
+  add(cases, kSingle,
+      {"matmul_alternate_weights", R"(graph(%a: $T[8,32], %w "constant": $T[41,63]) {
+    %t = transpose(%w) perm=[1,0]  %b = slice(%t) starts=[0,0] steps=[2,1] shape=[32,40]
+    %y = matmul(%a, %b)  return %y })"});
   add(cases, kUsual, {"matmul_scores", R"(graph(%x: $T[2,24,2,3,16]) {
     %t = transpose(%x) perm=[2,0,3,1,4]
     %a = slice(%t) starts=[0,0,0,0,0] steps=[1,1,1,1,1] shape=[1,2,3,24,16]

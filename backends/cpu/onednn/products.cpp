@@ -156,7 +156,9 @@ std::optional<Problem> find_problem(const sdk::Region& region, const ir::Node& a
   if (!fits(*split, rows, columns)) return std::nullopt;
 
   Problem problem{epilogue, *split, *view};
-  problem.weights = {weights, evaluate(sdk::find_view({graph}, anchor.inputs[1])->strides)};
+  sdk::View stored = sdk::find_view({graph}, anchor.inputs[1]).value();
+  if (graph.type(stored.buffer).size() != element_count(weights)) return std::nullopt;  // A slice.
+  problem.weights = {weights, evaluate(stored.strides)};
   Ints& steps = problem.weights.strides;
   for (size_t i = 0; i < steps.size(); ++i) {
     if (weights[i] == 1) steps[i] = 1;
