@@ -1,0 +1,125 @@
+#include <cstring>
+
+#include "ir/text.h"
+#include "plan/checksum.h"
+#include "plugins/harness.h"
+
+namespace tempra::test {
+namespace {
+
+constexpr const char* kModel = R"(symbol s0 "rows" 1 3 9 graph(%x: float32[s0,16]) {
+  %w = constant() value=float32[16,16]{...}
+  %a = matmul(%x, %w)  %b = tanh(%a)  %c = matmul(%b, %w)  %y = softmax(%c)  return %y })";
+
+class File : public Harness {
+ protected:
+  std::string refusal(const std::string& bytes) {
+    write_file(path, bytes);
+    return error_of(ErrorCode::invalid_engine, [&] { plan::load(path); });
+  }
+
+  std::string saved() {
+    plan::save(build(kModel).file, path);
+    return read_file(path);
+  }
+
+  std::filesystem::path path = folder / "m.tempra";
+};
+
+TEST_F(File, LoadsWithoutCompilingOrTiming) {
+  std::string bytes = saved();
+  EXPECT_TRUE(bytes.starts_with(std::string("TEMPRA\0\0", 8)));
+  reset_counts();
+  Built loaded = start(plan::load(path));
+  expect_runs_right(loaded, {7});
+  EXPECT_EQ(fake.counts.compiles, 0);
+  EXPECT_EQ(fake.counts.timings, 0);
+
+  ASSERT_EQ(loaded.file.model->weights.size(), 1u);
+  const Tensor& weight = loaded.file.model->weights[0].tensor;
+  std::string_view data(weight.data<char>(), weight.byte_size());
+  EXPECT_EQ(bytes.find(data), bytes.rfind(data));
+  EXPECT_EQ(bytes.find(data) % 256, 0u);
+
+  plan::save(loaded.file, path);  // Over the file that it is mapped from.
+  EXPECT_EQ(read_file(path), bytes);
+}
+
+TEST_F(File, NamesHoldAnyBytes) {
+  ir::Graph graph = ir::parse_text(kModel);
+  std::string name("\"\0\xff</", 5);
+  for (ir::Node& node : graph.nodes) node.origins = {name};
+  plan::save(build(graph).file, path);
+  plan::EngineFile file = plan::load(path);
+  EXPECT_EQ(file.plans[0]->layers()[0]->name, name);
+  EXPECT_THAT(file.model->weights[0].names, ElementsAre(name));
+  EXPECT_THAT(plan::inspect(*file.model, file.plans, {}),
+              AllOf(HasSubstr("\"\\\"\\u0000\xef\xbf\xbd</\""),
+                    HasSubstr(R"("shape":[{"name":"rows","min":1,"max":9},16])")));
+}
+
+TEST_F(File, EveryDamageIsRefused) {
+  std::string bytes = saved();
+  for (size_t i = 0; i < bytes.size(); i += i < 64 ? 1 : 37) {
+    std::string changed = bytes;
+    changed[i] ^= 1;
+    EXPECT_THAT(refusal(changed), HasSubstr("m.tempra")) << i;
+    refusal(bytes.substr(0, i));
+  }
+  EXPECT_THAT(refusal(bytes + "x"), HasSubstr("added to"));
+  bytes[8] = 2;
+  EXPECT_THAT(refusal(bytes), HasSubstr("format version 2"));
+}
+
+TEST_F(File, DamageBehindARightChecksumGivesAnErrorOrAValidPlan) {
+  std::string bytes = saved();
+  constexpr size_t kHeader = 48;
+  uint64_t size = 0;
+  std::memcpy(&size, &bytes[16], 8);
+  int refused = 0;
+  for (size_t i = kHeader; i < kHeader + size; ++i) {
+    std::string changed = bytes;
+    changed[i] = static_cast<char>(changed[i] ^ (1 << i % 8));
+    uint64_t sum = plan::checksum(std::string_view(changed).substr(kHeader, size));
+    std::memcpy(&changed[24], &sum, 8);
+    write_file(path, changed);
+    try {
+      plan::load(path);
+    } catch (const Error& error) {
+      ASSERT_EQ(error.code(), ErrorCode::invalid_engine);
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 100);
+}
+
+TEST_F(File, PlansAreValidated) {
+  Built built = build(kModel);
+  using Edit = void (*)(plan::Plan&);
+  for (Edit edit : std::initializer_list<Edit>{
+           [](plan::Plan& p) { std::swap(p.blocks[0].steps[0], p.blocks[0].steps[1]); },
+           [](plan::Plan& p) { p.blocks[0].steps[0].kernel = 9; },
+           [](plan::Plan& p) { p.blocks[0].steps[0].symbols[0] = 1; },
+           [](plan::Plan& p) { p.blocks[0].steps[0].inputs.pop_back(); },
+           [](plan::Plan& p) { p.values[p.blocks[0].steps[0].outputs[0]].type.shape[1] = 15; },
+           [](plan::Plan& p) { p.blocks[0].outputs[0] = -1; },
+           [](plan::Plan& p) { p.blocks.clear(); }}) {
+    auto broken = std::make_shared<plan::Plan>(built.plan());
+    edit(*broken);
+    error_of(ErrorCode::invalid_engine, [&] { start({built.file.model, {broken}}); });
+  }
+}
+
+TEST_F(File, TheHostReadsWeightsFromTheMapping) {
+  options.device = "cpu";
+  plan::save(build(R"(graph(%x: float32[64]) {
+    %w = constant() value=float32[64]{...}  %y = add(%x, %w)  return %y })")
+                 .file,
+             path);
+  Built loaded = start(plan::load(path));
+  EXPECT_EQ(loaded.engine->weights(0)[1]->at().handle, loaded.file.model->weights[0].tensor.data());
+  expect_runs_right(loaded);
+}
+
+}  // namespace
+}  // namespace tempra::test

@@ -1,0 +1,49 @@
+// A back end that runs the reference evaluator on a made-up clock.
+//
+// Its work waits in a queue until someone waits for an event, and checks its memory when it runs,
+// so a missing wait shows. Its devices:
+//
+//   fake:0  has addresses, and captures
+//   fake:1  also joins layers
+//   fake:2  has no addresses, and cannot capture
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "tempra/plugin.h"
+
+namespace tempra::fake {
+
+struct Tactic {
+  std::string name;
+  double time_us = 10;
+  uint32_t flags = TEMPRA_TACTIC_CAPTURABLE;
+  std::string source = "own";
+  double after_another_us = 0;  ///< Added where the launch before was of another kernel.
+  uint64_t workspace = 0;
+  bool packs = false;  ///< It wants its weights' bytes reversed.
+  enum Flaw { none, wrong_at_the_end, writes_nothing, no_compile, no_load, no_prepare } flaw = none;
+};
+
+constexpr uint32_t kCapturable = TEMPRA_TACTIC_CAPTURABLE;
+constexpr uint32_t kFallback = TEMPRA_TACTIC_FALLBACK | TEMPRA_TACTIC_CAPTURABLE;
+
+using Offer = std::function<std::vector<Tactic>(const ir::Graph& region)>;
+
+struct Counts {
+  std::atomic<int> compiles, prepares, launches, captures, replays, timings, uploads, allocations;
+};
+
+struct State {
+  Offer offer;  ///< Without one, each region has a fallback and a tactic that packs.
+  Counts counts;
+  std::atomic<bool> saw_tf32;
+};
+
+}  // namespace tempra::fake
+
+extern "C" __attribute__((visibility("default"))) tempra::fake::State* tempra_fake_state();
