@@ -30,7 +30,7 @@ namespace api {
 std::shared_ptr<Engine::Impl> build_engine(const std::function<ir::Graph()>& import,
                                            const BuildOptions& options, const std::string& name);
 
-/// Gives the failures of the standard library as Errors. Those of a caller's callback pass.
+/// Gives the failures of the standard library as Errors.
 template <typename Body>
 auto guarded(Body body) {
   try {

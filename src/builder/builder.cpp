@@ -145,7 +145,7 @@ class Planner {
     return index;
   }
 
-  /// Cuts each layer that has no tactic: first around its anchor, then into single nodes.
+  /// Cuts each layer that has no tactic: after its anchor, then before it, then into single nodes.
   bool split_refused() {
     bool any = false;
     for (int index = 0; index < std::ssize(drafts_); ++index) {
@@ -159,8 +159,8 @@ class Planner {
           forced_[index].insert(value);
           cut = true;
         };
-        if (site.anchor != nullptr) {
-          force(site.anchor->output());
+        if (site.anchor != nullptr) force(site.anchor->output());
+        if (site.anchor != nullptr && !cut) {
           for (ValueId input : site.anchor->inputs) force(input);
         }
         for (size_t i = 0, count = cut ? 0 : site.nodes.size(); i < count; ++i) {
