@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numbers>
 #include <type_traits>
 
@@ -127,7 +128,7 @@ void apply(Opcode fn, Chunk<T>& c, DType dtype) {
   switch (fn) {
     case Opcode::cast: return;
     case Opcode::sign:
-      return c.each([](T x) { return x > 0 ? T(1) : x <= 0 && x != 0 ? T(-1) : x; });
+      return c.each([](T x) { return x > 0 ? T(1) : std::less<T>()(x, 0) ? T(-1) : x; });
     case Opcode::relu: return c.each([](T x) { return x <= 0 ? T(0) : x; });
     case Opcode::equal: return c.each([](T a, T b) { return a == b; });
     case Opcode::less: return c.each([](T a, T b) { return a < b; });

@@ -91,7 +91,7 @@ void reduce(const Call& call) {
         total = combine(reduction, total, chunk[i]);
       }
     });
-    T count = x.size() / call.result.size();
+    int64_t count = x.size() / call.result.size();
     if (reduction == Reduction::mean && (count != 0 || is_float(x.dtype()))) {
       for (T& total : totals) total /= count;
     }
