@@ -11,31 +11,12 @@ namespace tempra::cuda {
 namespace {
 
 using ir::Op;
-using Pair = Windows::Pair;
+using Pair = Window::Pair;
 
 constexpr int64_t kVector = 8;  // Elements in the 16 bytes that the copy engine aligns to.
 
-/// A convolution over one axis gets a height of 1.
-template <typename T>
-std::array<T, 2> as_pair(std::span<const T> values, T height) {
-  return {values.size() == 2 ? values[0] : height, values.back()};
-}
-
-Pair pair_of(const ir::Node& conv, std::string_view name, int64_t height) {
-  return as_pair<int64_t>(conv.ints(name), height);
-}
-
-std::array<Dim, 2> spatial(const Shape& shape) {
-  return as_pair<Dim>(std::span(shape).subspan(2), 1);
-}
-
-Pair window_of(const ir::Graph& graph, const ir::Node& conv) {
-  auto window = spatial(graph.shape(conv.inputs[1]));
-  return {window[0].value(), window[1].value()};
-}
-
 /// The limits of the copy engine's im2col mode.
-bool fits_copy_engine(const Windows& w) {
+bool fits_copy_engine(const Window& w) {
   bool fits = true;
   for (int i : {0, 1}) {
     int64_t reach = (w.taps[i] - 1) * w.dilations[i];
@@ -46,33 +27,26 @@ bool fits_copy_engine(const Windows& w) {
 }
 
 std::optional<Windows> convolution(const ir::Graph& graph, const ir::Node& conv) {
-  const Shape& weights = graph.shape(conv.inputs[1]);
-  if (conv.integer("groups") != 1 || weights.size() > 4 || !is_constant(conv.dims("before")) ||
-      !is_constant(conv.dims("after"))) {
-    return std::nullopt;
-  }
+  auto window = Window::of(graph, conv);
+  if (!window || conv.integer("groups") != 1) return std::nullopt;
   const Shape& result = graph.shape(conv.output());
-  Windows w{&conv,
-            result[0] * spatial(result)[0] * spatial(result)[1],
-            weights[0].value(),
-            weights[1].value(),
-            true,
-            window_of(graph, conv),
-            pair_of(conv, "strides", 1),
-            pair_of(conv, "dilations", 1),
-            pair_of(conv, "before", 0),
-            pair_of(conv, "after", 0),
-            spatial(result)};
-  if (w.channels % kVector == 0 && w.channels > kVector && fits_copy_engine(w)) return w;
-  if (w.dilations != Pair{1, 1} || std::min(w.before[0], w.before[1]) < 0) return std::nullopt;
-  int64_t padded = w.channels;
-  while (w.strides[0] * w.strides[1] * padded % kVector != 0) ++padded;
-  Windows folded{&conv,     w.rows,
-                 w.columns, w.taps[1] * w.strides[0] * padded,
-                 true,      {(w.taps[0] + w.strides[0] - 1) / w.strides[0], 1}};
-  folded.result = w.result;
-  folded.folded_channels = padded;
-  return fits_copy_engine(folded) ? std::optional(folded) : std::nullopt;
+  Windows windows{&conv,
+                  result[0] * spatial(result)[0] * spatial(result)[1],
+                  result[1].value(),
+                  graph.shape(conv.inputs[1])[1].value(),
+                  true,
+                  *window,
+                  spatial(result)};
+  if (windows.channels % kVector == 0 && windows.channels > kVector && fits_copy_engine(*window))
+    return windows;
+  if (window->dilations != Pair{1, 1} || std::min(window->before[0], window->before[1]) < 0)
+    return std::nullopt;
+  auto [band, step] = window->strides;
+  windows.folded_channels = windows.channels;
+  while (band * step * windows.folded_channels % kVector != 0) ++windows.folded_channels;
+  windows.channels = window->taps[1] * band * windows.folded_channels;
+  windows.window = {{(window->taps[0] + band - 1) / band, 1}};
+  return fits_copy_engine(windows.window) ? std::optional(windows) : std::nullopt;
 }
 
 /// Copies an image to [batch, row / stride, column, row % stride, channel], with its padding.
@@ -92,13 +66,11 @@ Image fold_image(Recipe& recipe, const Windows& windows) {
 
   Shape shape = b.shape(x);
   auto size = spatial(shape);
-  Pair strides = pair_of(conv, "strides", 1);
-  Pair before = pair_of(conv, "before", 0);
+  auto [taps, strides, dilations, before, after] = Window::of(graph, conv).value();
   int64_t pixel = strides[0] * windows.folded_channels;
-  Dim bands = windows.result[0] + windows.taps[0] - 1;
+  Dim bands = windows.result[0] + windows.window.taps[0] - 1;
   // Whole strides across, so that every row starts on 16 bytes.
-  Dim across =
-      (windows.result[1] - 1 + ceil_div(window_of(graph, conv)[1], strides[1])) * strides[1];
+  Dim across = (windows.result[1] - 1 + ceil_div(taps[1], strides[1])) * strides[1];
   Shape wanted = {shape[0], windows.folded_channels, bands * strides[0], across};
   x = b.reshape(x, {shape[0], shape[1], size[0], size[1]});
   x = b.pad(x, b.scalar(b.dtype(x), 0), {0, 0, before[0], before[1]},
@@ -126,14 +98,14 @@ bool is_aligned(const sdk::View& view) {
 /// For each place along the packed depth, the offset of that weight within a column's; -1 for none.
 ir::Ints depth_offsets(const ir::Graph& graph, const Windows& windows) {
   const ir::Node& anchor = *windows.anchor;
-  int64_t per_tap = windows.steps() * 64 / (windows.taps[0] * windows.taps[1]);
+  int64_t per_tap = windows.steps() * 64 / (windows.window.taps[0] * windows.window.taps[1]);
   ir::Ints offsets(windows.steps() * 64, -1);
   if (anchor.op == Op::matmul) {
     for (int64_t k = 0; k < windows.channels; ++k) offsets[k] = k * windows.columns;
     return offsets;
   }
-  Pair window = window_of(graph, anchor);
-  int64_t band = pair_of(anchor, "strides", 1)[0];
+  Pair window = Window::of(graph, anchor).value().taps;
+  int64_t band = Window::of(graph, anchor).value().strides[0];
   int64_t offset = 0;
   for (int64_t c = 0; c < graph.shape(anchor.inputs[1])[1].value(); ++c) {
     for (int64_t r = 0; r < window[0]; ++r) {
@@ -165,22 +137,16 @@ std::optional<Windows> Windows::of(const sdk::Region& region, const ir::Node& an
 
 std::string Windows::definitions() const {
   std::string text = fmt::format("#define COLUMNS {}\n#define STEPS {}\n", columns, steps());
-  for (int i = 0; slides && i < 2; ++i) {
-    text += fmt::format(
-        "#define TAPS_{0} {1}\n#define STRIDE_{0} {2}\n#define DILATION_{0} {3}\n#define PAD_{0} "
-        "{4}\n",
-        i == 0 ? 'H' : 'W', taps[i], strides[i], dilations[i], before[i]);
-  }
-  return text;
+  return slides ? text + window.definitions() : text;
 }
 
 Image place_left(Recipe& recipe, const Windows& windows) {
   if (windows.folded_channels != 0) return fold_image(recipe, windows);
   const ir::Graph& graph = recipe.graph;
   ir::ValueId left = windows.anchor->inputs[0];
-  auto view = sdk::find_view(recipe.memory, left);
-  if (view && !is_aligned(*view)) view.reset();
   if (!windows.slides) {
+    auto view = sdk::find_view(recipe.memory, left);
+    if (view && !is_aligned(*view)) view.reset();
     Product plain = Product::of(graph, *windows.anchor).value();
     auto matrix = view ? plain.operand(graph, 0, *view) : std::nullopt;
     if (!matrix || matrix->column_stride() != 1 ||
@@ -191,10 +157,9 @@ Image place_left(Recipe& recipe, const Windows& windows) {
             {windows.rows}};
   }
   const Shape& shape = graph.shape(left);
-  Shape strides = strides_in_order(shape, channels_last(static_cast<int>(shape.size())));
-  if (!view || !has_strides(*view, shape, strides)) view = recipe.arrange(left, strides);
+  sdk::View view = place_channels_last(recipe, left);
   auto size = spatial(shape);
-  return {{view->buffer, view->offset, {strides[0], size[1] * shape[1], shape[1]}},
+  return {{view.buffer, view.offset, {view.strides[0], size[1] * shape[1], shape[1]}},
           {shape[0], size[0], size[1]}};
 }
 
@@ -205,9 +170,10 @@ CUtensorMap map_left(const Windows& windows, const Image& image, DType dtype, in
   tensor.sizes.push_back(windows.channels);
   if (!windows.slides) return map_tiles(tensor, tile_rows);
   auto sweep = [&](int i) {
-    return Sweep{-windows.before[i],
-                 windows.after[i] - (windows.taps[i] - 1) * windows.dilations[i],
-                 windows.strides[i]};
+    return Sweep{
+        -windows.window.before[i],
+        windows.window.after[i] - (windows.window.taps[i] - 1) * windows.window.dilations[i],
+        windows.window.strides[i]};
   };
   return map_windows(tensor, tile_rows, sweep(0), sweep(1));
 }

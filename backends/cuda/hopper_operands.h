@@ -4,24 +4,18 @@
 #include <optional>
 
 #include "cuda/hopper_tiling.h"
-#include "cuda/product.h"
+#include "cuda/window.h"
 
 namespace tempra::cuda {
 
-/// A matmul or convolution as rows of windows. Pairs are (height, width).
+/// A matmul or convolution as rows of windows.
 struct Windows {
-  using Pair = std::array<int64_t, 2>;
-
   const ir::Node* anchor = nullptr;
   Dim rows;
   int64_t columns = 0;
   int64_t channels = 0;  ///< The elements of one tap.
   bool slides = false;   ///< False for a plain matrix, which has one tap.
-  Pair taps = {1, 1};
-  Pair strides = {1, 1};
-  Pair dilations = {1, 1};
-  Pair before = {0, 0};
-  Pair after = {0, 0};
+  Window window;
   std::array<Dim, 2> result;
   /// Nonzero where an image of few channels is first copied, padded to this many, so that a
   /// window's columns and a stride's worth of its rows lie together as one wide tap.
@@ -30,7 +24,7 @@ struct Windows {
   /// Nothing where the kernel cannot take the anchor.
   static std::optional<Windows> of(const sdk::Region& region, const ir::Node& anchor);
 
-  int64_t steps() const { return taps[0] * taps[1] * ((channels + 63) / 64); }
+  int64_t steps() const { return window.taps[0] * window.taps[1] * ((channels + 63) / 64); }
   /// The kernel's macros for the geometry.
   std::string definitions() const;
 };

@@ -18,10 +18,14 @@ std::vector<HopperTiling> all_tilings() {
       if (chunks % split == 0) all.push_back({rows, columns, 1, 1, split});
     }
   }
+  for (int split : {2, 4}) {
+    for (int columns : {64, 128}) all.push_back({128, columns, 1, 2, split});
+  }
   for (bool pair : {false, true}) {
     for (int columns : {32, 64, 96, 128}) all.push_back({128, columns, 2, 1, 1, pair});
     for (int columns : {128, 192, 256}) all.push_back({64, columns, 2, 1, 1, pair});
     for (int columns : {64, 96, 128, 192, 256}) all.push_back({128, columns, 1, 2, 1, pair});
+    for (int columns : {64, 128, 192}) all.push_back({192, columns, 1, 3, 1, pair});
     for (int columns : {64, 96, 128}) all.push_back({256, columns, 1, 2, 1, pair});
   }
   return all;
@@ -38,11 +42,11 @@ double cost(const Target& target, const HopperTiling& tiling, ProductSize size) 
   int64_t tiles = divide_up(size.rows, int64_t{tiling.rows} * (tiling.pair ? 2 : 1)) *
                   divide_up(size.columns, tiling.columns) * tiling.cluster();
   auto waves = static_cast<double>(divide_up(tiles, target.multiprocessors));
-  double start = 1000 + (tiling.persistent() ? 500 : 0) + (tiling.pair ? 200 : 0) +
-                 (tiling.split > 1 ? 300 + area / 16 : 0);
+  double start = 1000 + (tiling.large() ? 500 : 0) + (tiling.pair ? 200 : 0) +
+                 (tiling.split > 1 ? 600 + area / 4 : 0);
   if (tiling.groups > 1) return start + waves * (products + epilogue);
   // Two teams, or two small blocks, hide the shorter of their two halves under the longer.
-  double turn = std::max(products, (products + epilogue + (tiling.persistent() ? 0 : start)) / 2);
+  double turn = std::max(products, (products + epilogue + (tiling.large() ? 0 : start)) / 2);
   return start + products + epilogue + (waves - 1) * turn;
 }
 
@@ -56,7 +60,7 @@ int HopperTiling::shared_memory(int stages) const {
 int HopperTiling::stages(const Target& target, int64_t steps) const {
   constexpr int kMostStages = 12;
   constexpr int kReservedPerBlock = 1024;
-  int room = persistent() ? target.shared_memory : (target.shared_memory - kReservedPerBlock) / 2;
+  int room = large() ? target.shared_memory : (target.shared_memory - kReservedPerBlock) / 2;
   int most = std::min((room - shared_memory(0)) / ((rows + columns) * 128), kMostStages);
   return persistent() ? most : static_cast<int>(std::min<int64_t>(most, divide_up(steps, split)));
 }
@@ -70,7 +74,7 @@ int64_t HopperTiling::blocks(const Target& target, int64_t all_rows, int64_t all
 
 std::string HopperTiling::name() const {
   std::string text = fmt::format("{}x{}", rows, columns);
-  if (persistent()) text += teams > 1 ? ".teams" : ".wide";
+  if (large()) text += teams > 1 ? ".teams" : ".wide";
   if (split > 1) text += fmt::format(".split{}", split);
   return pair ? text + ".pair" : text;
 }
@@ -88,10 +92,12 @@ std::vector<HopperTiling> promising_tilings(const Target& target, ProductSize si
                    [](const auto& a, const auto& b) { return a.first < b.first; });
   // The model ranks well within a kind and poorly across kinds, so each kind sends its best few.
   constexpr double kSlack = 1.5;
-  std::array<int, 4> places = {3, 3, 3, 3};
+  std::array<int, 5> places = {2, 4, 4, 3, 2};
   std::vector<HopperTiling> chosen;
   for (const auto& [cycles, tiling] : ranked) {
-    int& left = places[tiling.persistent() ? 1 + tiling.teams : tiling.split > 1];
+    int& left = places[tiling.persistent() ? 1 + tiling.teams
+                       : tiling.large()    ? 4
+                                           : tiling.split > 1];
     if (cycles <= kSlack * ranked[0].first && left-- > 0) chosen.push_back(tiling);
   }
   return chosen;

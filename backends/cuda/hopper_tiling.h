@@ -23,10 +23,14 @@ struct HopperTiling {
   int split = 1;
   bool pair = false;
 
-  /// Whether a block stays and takes many tiles. The others are small enough to share a
-  /// multiprocessor with the kernel ahead, and so to load their weights while it runs.
-  bool persistent() const { return teams * groups > 1; }
-  int threads() const { return persistent() ? 384 : 160; }
+  /// Whether a block has a multiprocessor to itself. The others are small enough to share one with
+  /// the kernel ahead, and so to load their weights while it runs.
+  bool large() const { return teams * groups > 1; }
+  /// Whether a block stays and takes many tiles.
+  bool persistent() const { return large() && split == 1; }
+  int threads() const { return large() ? (teams * groups + 1) * 128 : 160; }
+  /// For each working thread.
+  int registers() const { return teams * groups == 2 ? 232 : 160; }
   int cluster() const { return pair ? 2 : split; }
   int stages(const Target& target, int64_t steps) const;
   int shared_memory(int stages) const;

@@ -167,6 +167,18 @@ Shape Product::depth_major_strides(const ir::Graph& graph, int side) const {
   return strides_in_order(shape, order);
 }
 
+bool is_one_layer(const ir::Graph& graph, const ir::Node& anchor) {
+  if (anchor.op == Op::scatter) return true;
+  bool takes_views = anchor.op == Op::matmul || anchor.op == Op::conv ||
+                     anchor.op == Op::attention || anchor.op == Op::window_reduce;
+  for (ir::ValueId operand : takes_views ? anchor.inputs : std::vector<ir::ValueId>()) {
+    const ir::Node* node = graph.producer(operand);
+    while (node != nullptr && ir::is_view(node->op)) node = graph.producer(node->inputs[0]);
+    if (node != nullptr && node->op != Op::constant) return false;
+  }
+  return sdk::lower_epilogue({graph}, anchor, {graph.outputs[0]}).has_value();
+}
+
 bool is_plain_convolution(const sdk::Region& region, const ir::Node& anchor) {
   const ir::Graph& graph = region.graph;
   const Shape& shape = graph.shape(anchor.output());

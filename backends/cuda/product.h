@@ -58,6 +58,9 @@ struct Product {
   Shape depth_major_strides(const ir::Graph& graph, int side) const;
 };
 
+/// Whether the region is a layer as the builder forms them around this anchor, not several joined.
+bool is_one_layer(const ir::Graph& graph, const ir::Node& anchor);
+
 /// Whether the region is a convolution in the plain layout, where the builder also offers
 /// channels-last. Tactics that would only transpose it themselves are then not worth timing.
 bool is_plain_convolution(const sdk::Region& region, const ir::Node& anchor);

@@ -1,14 +1,13 @@
 #include "cuda/tactics.h"
 
 #include "base/error.h"
+#include "cuda/product.h"
 
 namespace tempra::cuda {
 namespace {
 
 const Family* const kFamilies[] = {
-    &kHopperProduct,
-    &kAttention,
-    &kCublasLt,
+    &kHopperProduct, &kAttention, &kDepthwise, &kCublasLt,
 #ifdef TEMPRA_HAS_CUDNN
     &kCudnn,
 #endif
@@ -42,12 +41,15 @@ Tactics list_tactics(const Target& target, const sdk::Region& region) {
   Tactics tactics;
   auto append = [&](Tactics more) { tactics.insert(tactics.end(), more.begin(), more.end()); };
   auto anchors = sdk::find_anchors(region.graph);
+  bool joined = anchors.size() == 1 && !is_one_layer(region.graph, *anchors[0]);
   for (const Family* family : kFamilies) {
     bool needs_device = family->find != nullptr;
-    if (anchors.size() != 1 || (needs_device && target.context == nullptr)) continue;
+    if (anchors.size() != 1 || (joined && !family->joins) ||
+        (needs_device && target.context == nullptr))
+      continue;
     append(family->list(target, region, *anchors[0]));
   }
-  append(loop_tactics(region));
+  if (!joined) append(loop_tactics(region));
   return tactics;
 }
 

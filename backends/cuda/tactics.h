@@ -17,11 +17,14 @@ struct Family {
   /// For a family that asks a library for its list: the tactic by its name alone.
   Tactic (*find)(const sdk::Region& region, const ir::Node& anchor,
                  const std::string& name) = nullptr;
+  /// Whether it is also asked about a layer joined with its neighbour.
+  bool joins = false;
 };
 
 extern const Family kCublasLt;
 extern const Family kCudnn;
 extern const Family kAttention;
+extern const Family kDepthwise;
 extern const Family kHopperProduct;
 
 /// "cublaslt 13.1.0" and the like, a line for each library that is in use.

@@ -26,8 +26,7 @@ class KernelWriter {
         folded_(find_loops(program, true)),
         printer_(region, program, vector_loop(program, schedule.along_fold), schedule.lanes),
         anchor_(program.anchor),
-        // Teams across results keep at least four neighbours, so that a load fills a sector.
-        threads_(std::max(128, schedule.team * (schedule.along_fold ? 1 : 4))),
+        threads_(block_size(region)),
         teams_(threads_ / schedule.team) {
     if (anchor_ != kNoRegister) {
       term_ = program.instructions[anchor_].operands[0];
@@ -65,7 +64,16 @@ class KernelWriter {
   }
 
  private:
-  /// A variable that the team combines, of `count` lanes.
+  /// A GPU starts only about one block a nanosecond, so much work goes in large blocks.
+  int block_size(const Region& region) const {
+    int64_t threads =
+        printer_.passes(outer_).evaluate(region.graph.symbols->typical()) * schedule_.team;
+    int size = threads >= 1 << 20 ? 512 : threads >= 1 << 17 ? 256 : 128;
+    // Teams across results keep at least four neighbours, so that a load fills a sector.
+    return std::max(size, schedule_.team * (schedule_.along_fold ? 1 : 4));
+  }
+
+  /// A variable that the team combines.
   struct Shared {
     std::string type;
     std::string name;

@@ -214,8 +214,9 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, int row
   }
 }
 
-// Two working warpgroups need the registers of a whole third one, which a lone one does not.
-extern "C" __global__ void __launch_bounds__(kWorkers == 128 ? 160 : 384, kWorkers == 128 ? 2 : 1)
+// Several working warpgroups need the registers of a whole further one, which a lone one does not.
+extern "C" __global__ void __launch_bounds__(kWorkers == 128 ? 160 : kWorkers + 128,
+                                             kWorkers == 128 ? 2 : 1)
     run(const __grid_constant__ TensorMap left, const char* weights, Sizes sizes, PARAMETERS) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
@@ -238,12 +239,12 @@ extern "C" __global__ void __launch_bounds__(kWorkers == 128 ? 160 : 384, kWorke
   }
 
   if (threadIdx.x >= kWorkers) {
-    if (kWorkers > 128) yield_registers<40>();
+    if (kWorkers > 128) yield_registers<kWorkers == 256 ? 40 : 32>();
     if (threadIdx.x == kWorkers) produce(ring, share, left, weights, sizes);
     // A block must outlive its partner's arrivals at its barriers.
     if (PAIR) __syncwarp(), sync_cluster();
   } else {
-    if (kWorkers > 128) claim_registers<232>();
+    if (kWorkers > 128) claim_registers<kWorkers == 256 ? 232 : 160>();
     consume(ring, share, shared, sizes.rows, ARGUMENTS);
     if (PAIR) __syncwarp(), sync_cluster();
   }

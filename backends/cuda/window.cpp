@@ -1,0 +1,49 @@
+#include "cuda/window.h"
+
+#include "base/error.h"
+
+namespace tempra::cuda {
+
+std::optional<Window> Window::of(const ir::Graph& graph, const ir::Node& conv) {
+  const Shape& weights = graph.shape(conv.inputs[1]);
+  if (weights.size() > 4 || !is_constant(weights) || !is_constant(conv.dims("before")) ||
+      !is_constant(conv.dims("after"))) {
+    return std::nullopt;
+  }
+  auto pair = [&](std::string_view name, int64_t height) {
+    ir::Ints values = conv.ints(name);
+    return Pair{values.size() == 2 ? values[0] : height, values.back()};
+  };
+  auto taps = spatial(weights);
+  return Window{{taps[0].value(), taps[1].value()},
+                pair("strides", 1),
+                pair("dilations", 1),
+                pair("before", 0),
+                pair("after", 0)};
+}
+
+std::string Window::definitions() const {
+  std::string text;
+  for (int i : {0, 1}) {
+    text += fmt::format(
+        "#define TAPS_{0} {1}\n#define STRIDE_{0} {2}\n#define DILATION_{0} {3}\n#define PAD_{0} "
+        "({4})\n",
+        i == 0 ? 'H' : 'W', taps[i], strides[i], dilations[i], before[i]);
+  }
+  return text;
+}
+
+std::array<Dim, 2> spatial(const Shape& shape) {
+  return {shape.size() == 4 ? shape[2] : 1, shape.back()};
+}
+
+sdk::View place_channels_last(Recipe& recipe, ir::ValueId image) {
+  const ir::Type& type = recipe.graph.type(image);
+  Shape strides = strides_in_order(type.shape, channels_last(type.rank()));
+  auto view = sdk::find_view(recipe.memory, image);
+  bool fits = view && has_strides(*view, type.shape, strides) &&
+              is_vector_multiple(view->offset, type.dtype);
+  return fits ? sdk::View{view->buffer, view->offset, strides} : recipe.arrange(image, strides);
+}
+
+}  // namespace tempra::cuda

@@ -1,0 +1,34 @@
+// Convolutions over one or two axes, as own kernels take them: one axis gets a height of 1.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "cuda/product.h"
+
+namespace tempra::cuda {
+
+/// Each pair is (height, width).
+struct Window {
+  using Pair = std::array<int64_t, 2>;
+
+  Pair taps = {1, 1};
+  Pair strides = {1, 1};
+  Pair dilations = {1, 1};
+  Pair before = {0, 0};
+  Pair after = {0, 0};
+
+  /// Nothing for more axes, or where the window or the padding is not of a fixed size.
+  static std::optional<Window> of(const ir::Graph& graph, const ir::Node& conv);
+  /// The macros TAPS_, STRIDE_, DILATION_ and PAD_, for H and W.
+  std::string definitions() const;
+};
+
+/// The height and width of an [n, c, ...] shape.
+std::array<Dim, 2> spatial(const Shape& shape);
+
+/// An image in dense channels-last memory that starts on 16 bytes, copied there if need be.
+sdk::View place_channels_last(Recipe& recipe, ir::ValueId image);
+
+}  // namespace tempra::cuda
