@@ -61,6 +61,7 @@ class Device : public sdk::Device {
   std::vector<sdk::Tactic> list_tactics(const sdk::Region& region) override {
     std::vector<sdk::Tactic> tactics;
     for (const Offer& offer : find_offers(region)) {
+      if (offer.is_listed && !offer.is_listed()) continue;
       uint32_t flags = TEMPRA_TACTIC_DETERMINISTIC | (offer.fallback ? TEMPRA_TACTIC_FALLBACK : 0);
       tactics.push_back({offer.name, offer.source, flags});
     }

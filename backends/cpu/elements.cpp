@@ -190,7 +190,7 @@ template <typename T>
 MapFunction scalar_function(Opcode fn, DType dtype) {
   switch (fn) {
     case Opcode::sign:
-      return each<T>([](T x) { return x > 0 ? T(1) : x <= 0 && x != 0 ? T(-1) : x; });
+      return each<T>([](T x) { return x == 0 || std::isnan(x) ? x : T(x > 0 ? 1 : -1); });
     case Opcode::relu: return each<T>([](T x) { return x <= 0 ? 0 : x; });
     case Opcode::is_nan: return each<T, float>([](T x) { return std::isnan(x); });
     case Opcode::min: return each<T>([](T a, T b) { return a < b || std::isnan(a) ? a : b; });

@@ -16,6 +16,8 @@ struct Offer {
   std::function<std::unique_ptr<Kernel>()> make;
   bool fallback = false;
   std::string source = "own";
+  /// Whether a build may choose it; always, if this is empty. A saved engine loads it regardless.
+  std::function<bool()> is_listed;
 };
 
 using Offers = std::vector<Offer>;

@@ -45,6 +45,12 @@ class Region {
     return list;
   }
 
+  bool compiles(const char* tactic) const {
+    tempra_region region = describe();
+    return cpu().api->compile(
+               cpu().device, &region, tactic, [](void*, tempra_bytes) {}, nullptr) == 0;
+  }
+
   /// Runs the first tactic on a new stream, and checks that each run gives the same bits.
   Floats run(Floats input, int threads, int runs = 1) const {
     const tempra_plugin& api = *cpu().api;
@@ -188,6 +194,12 @@ TEST_F(CpuBackend, SettingsWithdrawOneDnn) {
   EXPECT_EQ(helpers_with("TEMPRA_ALLOW_HELPERS", "1"), 1);
   EXPECT_EQ(helpers_with("TEMPRA_ALLOW_HELPERS", "0"), 0);
   EXPECT_EQ(helpers_with("TEMPRA_BLAS_FALLBACK", "1"), 0);
+  // An engine that was built with it still loads.
+  EXPECT_EQ(in_child([&] {
+              setenv("TEMPRA_ALLOW_HELPERS", "0", 1);
+              return dense.compiles("onednn_matmul") ? 1 : 0;
+            }),
+            1);
 }
 
 }  // namespace

@@ -340,14 +340,20 @@ class ProductKernel : public Kernel {
 
 void offer_onednn(const sdk::Region& region, const ir::Node& anchor, Offers& offers) {
   bool is_conv = anchor.op == ir::Op::conv;
-  if (!is_conv && (anchor.op != ir::Op::matmul || sdk::setting_is_on("blas_fallback"))) return;
-  if (!sdk::setting_is_on("allow_helpers")) return;
+  if (!is_conv && anchor.op != ir::Op::matmul) return;
   auto problem = onednn::find_problem(region, anchor);
-  if (!problem || onednn::find_library() == nullptr) return;
+  if (!problem) return;
   auto make = [&region, &anchor, problem = *problem] {
+    if (onednn::find_library() == nullptr) {
+      fail(ErrorCode::unsupported, "it needs oneDNN; install that, or build the engine again");
+    }
     return std::make_unique<onednn::ProductKernel>(region, anchor, problem);
   };
-  offers.push_back({is_conv ? "onednn_conv" : "onednn_matmul", make, false, "onednn"});
+  auto is_listed = [] {
+    return sdk::setting_is_on("allow_helpers") && !sdk::setting_is_on("blas_fallback") &&
+           onednn::find_library() != nullptr;
+  };
+  offers.push_back({is_conv ? "onednn_conv" : "onednn_matmul", make, false, "onednn", is_listed});
 }
 
 }  // namespace tempra::cpu
