@@ -45,7 +45,7 @@ struct Nvrtc : Library {
     check(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
     auto destroy = [this](nvrtcProgram* dying) { nvrtcDestroyProgram(dying); };
     std::unique_ptr<nvrtcProgram, decltype(destroy)> owner(&program, destroy);
-    std::array options = {target.c_str(), "--std=c++17", "-w"};
+    std::array options = {target.c_str(), "--std=c++17", "--minimal", "--no-cache", "-w"};
     size_t size = 0;
     if (nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
       check(nvrtcGetProgramLogSize(program, &size));
@@ -152,6 +152,10 @@ std::string compile_kernel(const std::string& source, int capability) {
   std::string key = digest(fmt::format("{}.{} {} {}", major, minor, target, source));
   if (std::string dump = sdk::setting("dump"); !dump.empty())
     write_file(fs::path(dump) / (key + ".cu"), source);
+  // Tactics share kernels, such as an epilogue. One thread compiles it, and the rest find it
+  // cached.
+  static std::array<std::mutex, 1024> turns;
+  std::lock_guard turn(turns[std::hash<std::string>()(key) % turns.size()]);
   DiskCache cache;
   if (auto code = cache.find(key)) return *code;
   std::string code = nvrtc->compile(source, target);

@@ -277,8 +277,8 @@ Tactics list(const Target& target, const sdk::Region& region, const ir::Node& an
       if (error.code() != ErrorCode::unsupported) throw;
       sdk::log(sdk::LogLevel::debug, error.what());
     }
-    // An engine that compiles takes about a second, so few of those are tried.
-    int compiling = 1;
+    // An engine that compiles is slow to make, so one at most is tried.
+    int compiling = tactics.empty() ? 1 : 0;
     int precompiled = tactics.empty() ? 5 : 1;
     for (const auto& configuration : suggested) {
       if ((configuration.compiles ? compiling : precompiled)-- <= 0) continue;

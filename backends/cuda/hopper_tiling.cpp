@@ -24,10 +24,10 @@ std::vector<HopperTiling> all_tilings() {
   for (bool pair : {false, true}) {
     for (int columns : {32, 64, 96, 128}) all.push_back({128, columns, 2, 1, 1, pair});
     for (int columns : {128, 192, 256}) all.push_back({64, columns, 2, 1, 1, pair});
-    for (int columns : {64, 96, 128, 192, 256}) all.push_back({128, columns, 1, 2, 1, pair});
-    for (int columns : {64, 128, 192}) all.push_back({192, columns, 1, 3, 1, pair});
-    for (int columns : {64, 96, 128}) all.push_back({256, columns, 1, 2, 1, pair});
   }
+  for (int columns : {64, 96, 128, 192, 256}) all.push_back({128, columns, 1, 2});
+  for (int columns : {64, 128, 192}) all.push_back({192, columns, 1, 3});
+  for (int columns : {64, 96, 128}) all.push_back({256, columns, 1, 2});
   return all;
 }
 
@@ -82,17 +82,18 @@ std::string HopperTiling::name() const {
 std::vector<HopperTiling> promising_tilings(const Target& target, ProductSize size) {
   std::vector<std::pair<double, HopperTiling>> ranked;
   for (const HopperTiling& tiling : all_tilings()) {
-    bool wasteful = tiling.columns >= size.columns + 32 ||
-                    (tiling.rows > 64 && tiling.rows >= size.rows + 64) ||
-                    (tiling.pair && (size.rows <= tiling.rows || size.steps < 4)) ||
-                    (tiling.split > 1 && tiling.split * 2 > size.steps);
+    bool wasteful =
+        tiling.columns >= size.columns + 32 ||
+        (tiling.rows > 64 && tiling.rows >= size.rows + 64) ||
+        (tiling.pair && (size.rows <= tiling.rows || size.steps < 4 || tiling.columns < 96)) ||
+        (tiling.split > 1 && tiling.split * 2 > size.steps);
     if (!wasteful) ranked.emplace_back(cost(target, tiling, size), tiling);
   }
   std::stable_sort(ranked.begin(), ranked.end(),
                    [](const auto& a, const auto& b) { return a.first < b.first; });
   // The model ranks well within a kind and poorly across kinds, so each kind sends its best few.
   constexpr double kSlack = 1.5;
-  std::array<int, 5> places = {2, 4, 4, 3, 2};
+  std::array<int, 5> places = {2, 3, 3, 2, 1};
   std::vector<HopperTiling> chosen;
   for (const auto& [cycles, tiling] : ranked) {
     int& left = places[tiling.persistent() ? 1 + tiling.teams

@@ -49,7 +49,14 @@ Tactics list_tactics(const Target& target, const sdk::Region& region) {
       continue;
     append(family->list(target, region, *anchors[0]));
   }
-  if (!joined) append(loop_tactics(region));
+  Tactics loops = joined ? Tactics() : loop_tactics(region);
+  // The depthwise kernel is the generator's with patches and early weights, so it does not lose.
+  if (!tactics.empty() && tactics[0].description.name.starts_with(kDepthwise.prefix)) {
+    std::erase_if(loops, [](const Tactic& it) {
+      return (it.description.flags & TEMPRA_TACTIC_FALLBACK) == 0;
+    });
+  }
+  append(loops);
   return tactics;
 }
 

@@ -90,7 +90,6 @@ std::vector<Schedule> schedules(const Region& region, const ir::Node* anchor,
     list.push_back({across, false, team_for(depth, 2, 128)});
   }
   list.push_back({across});
-  list.push_back({std::max(across / 2, 1)});
   list.push_back({std::max(across / 4, 1)});
   return list;
 }
