@@ -2,6 +2,7 @@
 //
 // Tests are named <kind>.<case>, as in --gtest_filter='cuda.conv_*'. BACKENDS_TACTIC=text keeps the
 // tactics with that text in their names, and BACKENDS_VERBOSE=1 prints each before it runs.
+// OpenCL takes a sample of the cases, and all of them under FULL_TESTS=1.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -243,7 +244,11 @@ void register_tests() {
       enlist("all", [=] { return new Unavailable(plugin); });
       continue;
     }
-    for (const Case& test : cases) {
+    // PoCL takes most of a second over each kernel. A prime stride still meets every dtype.
+    size_t stride =
+        std::string_view(kind) == "opencl" && std::getenv("FULL_TESTS") == nullptr ? 7 : 1;
+    for (size_t i = 0; i < cases.size(); i += stride) {
+      const Case& test = cases[i];
       enlist(test.name, [api = plugin.api, &test] { return new TacticsTest(api, test); });
     }
   }
