@@ -157,14 +157,14 @@ std::optional<Shape> LoopBuilder::strides_in_memory(ValueId value) const {
 Register LoopBuilder::emit(Instruction instruction) {
   auto& all = program_.instructions;
   // Nothing is shared across the anchor: what stands before it may live in another loop.
-  for (auto r = static_cast<size_t>(program_.anchor + 1); r < all.size(); ++r) {
+  for (Register r = program_.anchor + 1; r < std::ssize(all); ++r) {
     const Instruction& other = all[r];
     if (other.kind == instruction.kind && other.dtype == instruction.dtype &&
         other.fn == instruction.fn && other.operands == instruction.operands &&
         other.guard == instruction.guard && other.buffer == instruction.buffer &&
         other.integer == instruction.integer && other.address == instruction.address &&
         std::bit_cast<uint64_t>(other.real) == std::bit_cast<uint64_t>(instruction.real)) {
-      return static_cast<Register>(r);
+      return r;
     }
   }
   all.push_back(std::move(instruction));
