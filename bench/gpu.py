@@ -36,6 +36,19 @@ def time_ms(launch: Callable[[], object]) -> float:
     return float(statistics.median(samples)) / RUNS_PER_SAMPLE
 
 
+def host_us(launch: Callable[[], object]) -> float:
+    """The median time that `launch` keeps its caller, with the GPU idle before each call."""
+    import torch
+
+    samples = []
+    for _ in range(SAMPLES):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        launch()
+        samples.append(time.perf_counter() - start)
+    return float(statistics.median(samples)) * 1e6
+
+
 class Trial:
     """One case in its worker process. Everything runs on one stream, PyTorch's current one."""
 
@@ -56,6 +69,8 @@ class Trial:
         self.inputs = {name: value.to(DEVICE) for name, value in inputs.items()}
         torch.set_grad_enabled(False)
         self.reference = model.to(DEVICE)(*self.inputs.values()).cpu().numpy()
+        torch.backends.cuda.matmul.allow_tf32 = options.precision == "tf32"
+        torch.backends.cudnn.allow_tf32 = options.precision == "tf32"
 
         dtype = torch.float16 if options.precision == "fp16" else torch.float32
         self.model = model.to(dtype).to(memory_format=torch.channels_last)
@@ -126,6 +141,7 @@ class Trial:
             "ms": ms,
             "error": max(first_error, self.error(output)),
             "build_s": seconds,
+            "host_us": host_us(lambda: context.enqueue(self.inputs, outputs)),
             "layers": len(engine.inspect()["layers"]),
         }
         if self.options.profile:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import tempra
 
 MODELS = ("resnet50", "mobilenetv3", "vit", "bert", "minilm", "whisper")
-TOLERANCES = {"fp16": 5e-3, "fp32": 1e-4}
+TOLERANCES = {"fp16": 5e-3, "tf32": 5e-3, "fp32": 1e-4}
 
 # One case's results, as the JSON file holds them.
 Row = dict[str, Any]

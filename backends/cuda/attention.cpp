@@ -33,8 +33,10 @@ struct Arguments {
 
 struct Sizes {
   Dim batches, heads, key_heads, queries, keys, depth, value_depth;
+  int64_t element;  // In bytes.
 
-  Sizes(const ir::Graph& graph, const ir::Node& anchor) {
+  Sizes(const ir::Graph& graph, const ir::Node& anchor)
+      : element(static_cast<int64_t>(dtype_size(graph.dtype(anchor.output())))) {
     const Shape& q = graph.shape(anchor.inputs[0]);
     const Shape& v = graph.shape(anchor.inputs[2]);
     std::tie(batches, heads, queries, depth) = std::tie(q[0], q[1], q[2], q[3]);
@@ -62,7 +64,7 @@ struct Tiling {
   int shared_memory(const Sizes& sizes) const {
     auto row_bytes = [&](const Dim& depth) {
       return static_cast<int>(hopper ? (depth.value() + 63) / 64 * 128
-                                     : (depth.value() + 15) / 16 * 32 + 16);
+                                     : (depth.value() * sizes.element + 31) / 32 * 32 + 16);
     };
     int tile = (row_bytes(sizes.depth) + row_bytes(sizes.value_depth)) * keys;
     if (!hopper) return row_bytes(sizes.depth) * rows + tile * (one_tile(sizes) ? 1 : 2);
@@ -179,9 +181,9 @@ void write(Recipe& recipe, const ir::Node& anchor, Tiling tiling) {
       }
       std::array<CUtensorMap, 3> maps{};
       for (size_t i = 0; tiling.hopper && i < maps.size(); ++i) {
-        HalfTensor tensor{dtype, arguments.operands[i].data,
-                          evaluate(graph.shape(anchor.inputs[i]), symbols),
-                          evaluate(operands[i].view.strides, symbols)};
+        StridedTensor tensor{dtype, arguments.operands[i].data,
+                             evaluate(graph.shape(anchor.inputs[i]), symbols),
+                             evaluate(operands[i].view.strides, symbols)};
         maps[i] = map_tiles(tensor, i == 0 ? tiling.rows : tiling.keys);
       }
       kernel.launch(call, std::min(items, most_blocks), {&arguments, &maps});
@@ -192,7 +194,8 @@ void write(Recipe& recipe, const ir::Node& anchor, Tiling tiling) {
 
 std::vector<Tiling> flash_tilings(const Sizes& sizes) {
   // Wide tiles of deep heads would not fit in registers.
-  if (sizes.deepest() > 64) return {{false, 64, 64}, {false, 128, 64}, {false, 64, 32}};
+  if (sizes.deepest() * sizes.element > 128)
+    return {{false, 64, 64}, {false, 128, 64}, {false, 64, 32}};
   return {{false, 64, 64}, {false, 128, 64}, {false, 64, 128}, {false, 32, 128}, {false, 16, 128}};
 }
 
@@ -220,12 +223,13 @@ std::vector<Tiling> hopper_tilings(const Sizes& sizes, bool masked) {
 
 Tactics list(const Target& target, const sdk::Region& region, const ir::Node& anchor) {
   if (anchor.op != ir::Op::attention || target.capability < 80 ||
-      !is_half(region.graph.dtype(anchor.output())))
+      !suits_tensor_cores(region, region.graph.dtype(anchor.output())))
     return {};
   Sizes sizes(region.graph, anchor);
-  if (sizes.deepest() == 0 || sizes.deepest() > 256) return {};
+  if (sizes.deepest() == 0 || sizes.deepest() * sizes.element > 512) return {};
   std::vector<Tiling> tilings;
-  if (target.capability == 90) tilings = hopper_tilings(sizes, anchor.inputs.size() == 4);
+  if (target.capability == 90 && sizes.element == 2)
+    tilings = hopper_tilings(sizes, anchor.inputs.size() == 4);
   for (Tiling tiling : flash_tilings(sizes)) tilings.push_back(tiling);
   Tactics tactics;
   for (Tiling tiling : tilings) {

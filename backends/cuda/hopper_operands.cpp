@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/dtype.h"
 #include "base/error.h"
+#include "cuda/own_kernels.h"
 #include "cuda/tensor_map.h"
 #include "ir/builder.h"
 
@@ -12,8 +12,6 @@ namespace {
 
 using ir::Op;
 using Pair = Window::Pair;
-
-constexpr int64_t kVector = 8;  // Elements in the 16 bytes that the copy engine aligns to.
 
 /// The limits of the copy engine's im2col mode.
 bool fits_copy_engine(const Window& w) {
@@ -31,19 +29,21 @@ std::optional<Windows> convolution(const ir::Graph& graph, const ir::Node& conv)
   if (!window || conv.integer("groups") != 1) return std::nullopt;
   const Shape& result = graph.shape(conv.output());
   Windows windows{&conv,
+                  static_cast<int64_t>(dtype_size(graph.dtype(conv.output()))),
                   result[0] * spatial(result)[0] * spatial(result)[1],
                   result[1].value(),
                   graph.shape(conv.inputs[1])[1].value(),
                   true,
                   *window,
                   spatial(result)};
-  if (windows.channels % kVector == 0 && windows.channels > kVector && fits_copy_engine(*window))
+  if (windows.channels % windows.vector() == 0 && windows.channels > windows.vector() &&
+      fits_copy_engine(*window))
     return windows;
   if (window->dilations != Pair{1, 1} || std::min(window->before[0], window->before[1]) < 0)
     return std::nullopt;
   auto [band, step] = window->strides;
   windows.folded_channels = windows.channels;
-  while (band * step * windows.folded_channels % kVector != 0) ++windows.folded_channels;
+  while (band * step * windows.folded_channels % windows.vector() != 0) ++windows.folded_channels;
   windows.channels = window->taps[1] * band * windows.folded_channels;
   windows.window = {{(window->taps[0] + band - 1) / band, 1}};
   return fits_copy_engine(windows.window) ? std::optional(windows) : std::nullopt;
@@ -82,24 +82,51 @@ Image fold_image(Recipe& recipe, const Windows& windows) {
 
   sdk::Region copy{std::move(b).finish()};
   sdk::LoopProgram program = sdk::lower_elementwise({copy.graph}, {copy.graph.outputs[0]});
-  ir::ValueId buffer = program.stores[0].buffer = recipe.scratch(product(wanted) * 2);
+  ir::ValueId buffer = program.stores[0].buffer = recipe.scratch(product(wanted) * windows.element);
   recipe.add(sdk::generate_elementwise(copy, std::move(program), sdk::Dialect::cuda));
   return {{buffer, 0, {bands * across * pixel, across * pixel, strides[1] * pixel}},
           {shape[0], bands, windows.result[1]}};
 }
 
-bool is_aligned(const sdk::View& view) {
-  return view.offset.divisible_by(kVector) &&
-         std::all_of(view.strides.begin(), view.strides.end(), [](const Dim& stride) {
-           return stride == 1 || (stride.divisible_by(kVector) && stride.lower() >= 0);
+bool is_aligned(const sdk::View& view, int64_t vector) {
+  return view.offset.divisible_by(vector) &&
+         std::all_of(view.strides.begin(), view.strides.end(), [&](const Dim& stride) {
+           return stride == 1 || (stride.divisible_by(vector) && stride.lower() >= 0);
          });
+}
+
+uint16_t rounded(uint16_t bits) { return bits; }
+
+/// To TF32: tensor cores would truncate.
+uint32_t rounded(uint32_t bits) {
+  constexpr uint32_t kExponent = 0x7f800000;
+  return (bits & kExponent) == kExponent ? bits : bits + 0x1000;
+}
+
+template <typename Bits>
+void swizzle_weights(const Bits* from, Bits* to, const ir::Ints& offsets, int64_t columns,
+                     int64_t column_stride, int64_t padded) {
+  constexpr int64_t kStep = 128 / sizeof(Bits);
+  for (int64_t step = 0; step < std::ssize(offsets) / kStep; ++step) {
+    const int64_t* depth = &offsets[step * kStep];
+    for (int64_t column = 0; column < columns; ++column) {
+      // A thread's sums are pairs 8 columns apart; give it 8 neighbours in their place.
+      int64_t place = column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
+      Bits* row = to + (step * padded + place) * kStep;
+      for (int64_t k = 0; k < kStep; ++k) {
+        if (depth[k] >= 0)
+          row[k ^ (place % 8 * kStep / 8)] = rounded(from[column * column_stride + depth[k]]);
+      }
+    }
+  }
 }
 
 /// For each place along the packed depth, the offset of that weight within a column's; -1 for none.
 ir::Ints depth_offsets(const ir::Graph& graph, const Windows& windows) {
   const ir::Node& anchor = *windows.anchor;
-  int64_t per_tap = windows.steps() * 64 / (windows.window.taps[0] * windows.window.taps[1]);
-  ir::Ints offsets(windows.steps() * 64, -1);
+  int64_t per_tap =
+      windows.steps() * windows.step() / (windows.window.taps[0] * windows.window.taps[1]);
+  ir::Ints offsets(windows.steps() * windows.step(), -1);
   if (anchor.op == Op::matmul) {
     for (int64_t k = 0; k < windows.channels; ++k) offsets[k] = k * windows.columns;
     return offsets;
@@ -125,12 +152,14 @@ ir::Ints depth_offsets(const ir::Graph& graph, const Windows& windows) {
 std::optional<Windows> Windows::of(const sdk::Region& region, const ir::Node& anchor) {
   const ir::Graph& graph = region.graph;
   if ((anchor.op != Op::matmul && anchor.op != Op::conv) ||
-      !is_half(graph.dtype(anchor.output())) || !find_sole_weight(region, anchor.inputs[1])) {
+      !suits_tensor_cores(region, graph.dtype(anchor.output())) ||
+      !find_sole_weight(region, anchor.inputs[1])) {
     return std::nullopt;
   }
   auto plain = Product::of(graph, anchor);
-  if (plain && plain->batch == 1 && plain->k.divisible_by(kVector)) {
-    return Windows{&anchor, plain->m, plain->n.value(), plain->k.value()};
+  if (plain && plain->batch == 1 && is_vector_multiple(plain->k, plain->dtype)) {
+    return Windows{&anchor, static_cast<int64_t>(dtype_size(plain->dtype)), plain->m,
+                   plain->n.value(), plain->k.value()};
   }
   return anchor.op == Op::conv ? convolution(graph, anchor) : std::nullopt;
 }
@@ -146,7 +175,7 @@ Image place_left(Recipe& recipe, const Windows& windows) {
   ir::ValueId left = windows.anchor->inputs[0];
   if (!windows.slides) {
     auto view = sdk::find_view(recipe.memory, left);
-    if (view && !is_aligned(*view)) view.reset();
+    if (view && !is_aligned(*view, windows.vector())) view.reset();
     Product plain = Product::of(graph, *windows.anchor).value();
     auto matrix = view ? plain.operand(graph, 0, *view) : std::nullopt;
     if (!matrix || matrix->column_stride() != 1 ||
@@ -165,8 +194,8 @@ Image place_left(Recipe& recipe, const Windows& windows) {
 
 CUtensorMap map_left(const Windows& windows, const Image& image, DType dtype, int tile_rows,
                      char* start, Symbols symbols) {
-  HalfTensor tensor{dtype, start, evaluate(image.sizes, symbols),
-                    evaluate(image.view.strides, symbols)};
+  StridedTensor tensor{dtype, start, evaluate(image.sizes, symbols),
+                       evaluate(image.view.strides, symbols)};
   tensor.sizes.push_back(windows.channels);
   if (!windows.slides) return map_tiles(tensor, tile_rows);
   auto sweep = [&](int i) {
@@ -185,18 +214,11 @@ ir::ValueId pack_weights(Recipe& recipe, const Windows& windows, int tile_column
   int64_t column_stride =
       windows.anchor->op == Op::matmul ? 1 : recipe.graph.type(weights).size().value() / columns;
   auto fill = [=, offsets = depth_offsets(recipe.graph, windows)](const char* from, char* to) {
-    const auto* source = reinterpret_cast<const uint16_t*>(from);
-    for (int64_t step = 0; step < std::ssize(offsets) / 64; ++step) {
-      const int64_t* depth = &offsets[step * 64];
-      for (int64_t column = 0; column < columns; ++column) {
-        // A thread's sums are pairs 8 columns apart; give it 8 neighbours in their place.
-        int64_t place = column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
-        uint16_t* row = reinterpret_cast<uint16_t*>(to) + (step * padded + place) * 64;
-        for (int64_t k = 0; k < 64; ++k) {
-          if (depth[k] >= 0) row[k ^ (place % 8 * 8)] = source[column * column_stride + depth[k]];
-        }
-      }
-    }
+    auto pack_as = [&]<typename Bits>(Bits /*type*/) {
+      swizzle_weights(reinterpret_cast<const Bits*>(from), reinterpret_cast<Bits*>(to), offsets,
+                      columns, column_stride, padded);
+    };
+    windows.element == 2 ? pack_as(uint16_t{}) : pack_as(uint32_t{});
   };
   return recipe.repack(weights, windows.steps() * padded * 128, fill);
 }

@@ -11,6 +11,7 @@ namespace tempra::cuda {
 /// A matmul or convolution as rows of windows.
 struct Windows {
   const ir::Node* anchor = nullptr;
+  int64_t element = 2;  ///< In bytes.
   Dim rows;
   int64_t columns = 0;
   int64_t channels = 0;  ///< The elements of one tap.
@@ -24,7 +25,12 @@ struct Windows {
   /// Nothing where the kernel cannot take the anchor.
   static std::optional<Windows> of(const sdk::Region& region, const ir::Node& anchor);
 
-  int64_t steps() const { return window.taps[0] * window.taps[1] * ((channels + 63) / 64); }
+  /// Elements in the 16 bytes that the copy engine aligns to, and in a step of the depth.
+  int64_t vector() const { return 16 / element; }
+  int64_t step() const { return 128 / element; }
+  int64_t steps() const {
+    return window.taps[0] * window.taps[1] * ((channels + step() - 1) / step());
+  }
   /// The kernel's macros for the geometry.
   std::string definitions() const;
 };

@@ -12,7 +12,7 @@ namespace tempra::cuda {
 struct ProductSize {
   int64_t rows;
   int64_t columns;
-  int64_t steps;  ///< Of 64 along the depth.
+  int64_t steps;  ///< Of 128 bytes along the depth.
 };
 
 struct HopperTiling {

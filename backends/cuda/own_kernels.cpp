@@ -2,12 +2,20 @@
 
 #include <numeric>
 
+#include "base/dtype.h"
 #include "base/error.h"
 
 namespace tempra::cuda {
 
+bool suits_tensor_cores(const sdk::Region& region, DType dtype) {
+  return is_half(dtype) || (dtype == DType::float32 && region.tf32);
+}
+
 std::string tensor_core_source(DType dtype) {
-  return std::string(dtype == DType::float16 ? "#define ELEMENT f16\n" : "#define ELEMENT bf16\n") +
+  std::string_view element = dtype == DType::float16    ? "f16"
+                             : dtype == DType::bfloat16 ? "bf16"
+                                                        : "tf32";
+  return fmt::format("#define ELEMENT {}\n#define ELEMENT_BYTES {}\n", element, dtype_size(dtype)) +
 #include "tensor_core.cuh.inc"
       ;
 }
@@ -26,10 +34,10 @@ std::string wgmma_source(const std::string& name, int columns, bool left_in_regi
                                                      next + 4, next + 5)
                                        : fmt::format("%{}", next + 2);
   std::string instruction = fmt::format(
-      R"("{{ .reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k16.f32." )"
-      R"(ELEMENT_NAME "." ELEMENT_NAME " {{{}}}, {}, %{}, p, 1, 1, {}; }}")",
+      R"("{{ .reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}" )"
+      R"(PRODUCT_DEPTH PRODUCT_TYPES " {{{}}}, {}, %{}, p, 1, 1" {} "; }}")",
       next + 1, columns, join(sums, ", ", [](int i) { return fmt::format("%{}", i); }), left, next,
-      left_in_registers ? "1" : "0, 0");
+      left_in_registers ? R"(", 1")" : "NOT_TRANSPOSED");
   return fmt::format(
       "FUNCTION void {}(float (&sums)[{}], {}, u64 right, bool accumulate) {{\n"
       "asm volatile({}\n: {}\n: \"l\"(right), \"r\"((int)accumulate), {});\n}}\n",

@@ -5,30 +5,35 @@
 namespace tempra::cuda {
 namespace {
 
-constexpr cuuint32_t kRow = 64;
+CUtensorMapDataType data_type(DType dtype) {
+  if (dtype == DType::float32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  return dtype == DType::float16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
+                                 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+}
 
 /// The copy engine lists axes innermost first, with strides in bytes and none for the first.
 struct Axes {
   CUtensorMapDataType type;
+  cuuint32_t row;
   std::vector<cuuint64_t> sizes;
   std::vector<cuuint64_t> strides;
 
-  explicit Axes(const HalfTensor& tensor)
-      : type(tensor.dtype == DType::float16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
-                                            : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
+  explicit Axes(const StridedTensor& tensor)
+      : type(data_type(tensor.dtype)),
+        row(128 / dtype_size(tensor.dtype)),
         sizes(tensor.sizes.rbegin(), tensor.sizes.rend()) {
     for (size_t i = tensor.sizes.size() - 1; i-- > 0;) {
-      strides.push_back(
-          std::max<int64_t>(tensor.strides[i] * 2, 16));  // An axis of size 1 may have 0.
+      strides.push_back(std::max<cuuint64_t>(tensor.strides[i] * dtype_size(tensor.dtype),
+                                             16));  // An axis of size 1 may have 0.
     }
   }
 };
 
 }  // namespace
 
-CUtensorMap map_tiles(const HalfTensor& tensor, int rows) {
+CUtensorMap map_tiles(const StridedTensor& tensor, int rows) {
   Axes axes(tensor);
-  std::array<cuuint32_t, 5> box = {kRow, static_cast<cuuint32_t>(rows), 1, 1, 1};
+  std::array<cuuint32_t, 5> box = {axes.row, static_cast<cuuint32_t>(rows), 1, 1, 1};
   std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   CUtensorMap map{};
   check(
@@ -40,7 +45,7 @@ CUtensorMap map_tiles(const HalfTensor& tensor, int rows) {
   return map;
 }
 
-CUtensorMap map_windows(const HalfTensor& image, int rows, Sweep height, Sweep width) {
+CUtensorMap map_windows(const StridedTensor& image, int rows, Sweep height, Sweep width) {
   Axes axes(image);
   std::array lower = {static_cast<int>(width.lower), static_cast<int>(height.lower)};
   std::array upper = {static_cast<int>(width.upper), static_cast<int>(height.upper)};
@@ -49,7 +54,7 @@ CUtensorMap map_windows(const HalfTensor& image, int rows, Sweep height, Sweep w
   CUtensorMap map{};
   check(driver().cuTensorMapEncodeIm2col(
             &map, axes.type, 4, image.start, axes.sizes.data(), axes.strides.data(), lower.data(),
-            upper.data(), kRow, rows, steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+            upper.data(), axes.row, rows, steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing an image");

@@ -1,5 +1,5 @@
-// Descriptions of 16-bit tensors for Hopper's copy engine. Each copy brings rows of 64 elements
-// under the 128-byte swizzle, with zeros for what lies outside the tensor.
+// Descriptions of tensors for Hopper's copy engine. Each copy brings rows of 128 bytes under the
+// swizzle of that size, with zeros for what lies outside the tensor. float32 is rounded to TF32.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 namespace tempra::cuda {
 
 /// Its last axis is dense, and its other strides are multiples of 16 bytes.
-struct HalfTensor {
+struct StridedTensor {
   DType dtype;
   void* start;
   ir::Ints sizes;
@@ -17,7 +17,7 @@ struct HalfTensor {
 };
 
 /// For copies of `rows` along the last axis but one.
-CUtensorMap map_tiles(const HalfTensor& tensor, int rows);
+CUtensorMap map_tiles(const StridedTensor& tensor, int rows);
 
 /// The places of a window's first tap along one axis: from `lower` to the axis's end plus `upper`.
 struct Sweep {
@@ -28,6 +28,6 @@ struct Sweep {
 
 /// For copies of one tap of `rows` consecutive windows over a (batch, height, width, channel)
 /// image.
-CUtensorMap map_windows(const HalfTensor& image, int rows, Sweep height, Sweep width);
+CUtensorMap map_windows(const StridedTensor& image, int rows, Sweep height, Sweep width);
 
 }  // namespace tempra::cuda

@@ -13,6 +13,21 @@ void add(Cases& cases, const DTypes& dtypes, const Case& pattern) {
   }
 }
 
+/// Each float32 product again, with leave to round its operands.
+static void add_tf32_cases(Cases& cases) {
+  Cases more;
+  for (const Case& test : cases) {
+    bool product = test.text.find("matmul(") != std::string::npos ||
+                   test.text.find("conv(") != std::string::npos ||
+                   test.text.find("attention(") != std::string::npos;
+    if (!product || test.tf32 || !test.name.ends_with("_float32")) continue;
+    more.push_back(test);
+    more.back().name += "_as_tf32";
+    more.back().tf32 = true;
+  }
+  cases.insert(cases.end(), more.begin(), more.end());
+}
+
 Cases all_cases() {
   Cases cases;
   add_map_cases(cases);
@@ -22,6 +37,7 @@ Cases all_cases() {
   add_window_cases(cases);
   add_attention_cases(cases);
   add_large_cases(cases);
+  add_tf32_cases(cases);
   return cases;
 }
 

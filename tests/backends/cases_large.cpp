@@ -10,7 +10,7 @@ void add_large_cases(Cases& cases) {
        {std::tuple(9001, 264, 520), std::tuple(4100, 768, 768), std::tuple(40000, 64, 96),
         std::tuple(6300, 512, 768), std::tuple(1570, 2048, 512), std::tuple(130, 3072, 392),
         std::tuple(49, 4608, 256), std::tuple(1500, 512, 1536)}) {
-    add(cases, {"float16"},
+    add(cases, kUsual,
         {fmt::format("large_matmul_{}x{}x{}", m, k, n), fmt::format(R"(
       graph(%a: $T[{0},{1}], %w "constant": $T[{1},{2}], %b "constant": $T[{2}], %r: $T[{0},{2}]) {{
       %p = matmul(%a, %w)  %s = add(%p, %b)  %t = add(%s, %r)  %y = gelu(%t)  return %y }})",
@@ -19,7 +19,7 @@ void add_large_cases(Cases& cases) {
   for (auto [batch, size, from, to, stride] :
        {std::tuple(13, 57, 64, 72, 1), std::tuple(21, 55, 72, 256, 2),
         std::tuple(1, 7, 512, 128, 1)}) {
-    add(cases, {"float16"},
+    add(cases, kUsual,
         {fmt::format("large_conv_{}x{}x{}", batch, size, from),
          fmt::format(R"(
       graph(%x: $T[{0},{1},{1},{2}], %w "constant": $T[{3},{2},3,3]) {{ %t = transpose(%x) perm=[0,3,1,2]

@@ -2,6 +2,7 @@
 //
 // Tests are named <kind>.<case>, as in --gtest_filter='cuda.conv_*'. BACKENDS_TACTIC=text keeps the
 // tactics with that text in their names, and BACKENDS_VERBOSE=1 prints each before it runs.
+// BACKENDS_RUNS=N makes N more runs of each own tactic, which must all give the same bits.
 // OpenCL takes a sample of the cases, and all of them under FULL_TESTS=1.
 #include <gtest/gtest.h>
 
@@ -26,6 +27,7 @@ constexpr uint32_t kTag = 77;
 
 struct Tactic {
   std::string name;
+  std::string source;
   uint32_t flags = 0;
   std::string code;
   int status = 0;  ///< Of compiling it.
@@ -77,7 +79,8 @@ class TacticsTest : public testing::Test {
   std::vector<Tactic> list() const {
     std::vector<Tactic> tactics;
     auto emit = [](void* user, const tempra_tactic* tactic) {
-      static_cast<std::vector<Tactic>*>(user)->push_back({tactic->name, tactic->flags});
+      static_cast<std::vector<Tactic>*>(user)->push_back(
+          {tactic->name, tactic->source, tactic->flags});
     };
     device_->check(api_->list_tactics(device_->device, &region_, emit, &tactics));
     std::set<std::string> names;
@@ -188,6 +191,11 @@ class TacticsTest : public testing::Test {
       trial.judge(second);
       require((tactic.flags & TEMPRA_TACTIC_DETERMINISTIC) == 0, "a second run gave other bits");
     }
+    const char* runs = tactic.source == "own" ? std::getenv("BACKENDS_RUNS") : nullptr;
+    for (int left = runs != nullptr ? std::atoi(runs) : 0; left > 0; --left) {
+      device_->check(api_->launch(prepared, &launch));
+      require(collect() == second, "a later run gave other bits");
+    }
     for (size_t i = 0; i < inputs.size(); ++i) {
       require(inputs[i].read("an input") == contents[i], "it changed an input");
     }
@@ -249,6 +257,7 @@ void register_tests() {
         std::string_view(kind) == "opencl" && std::getenv("FULL_TESTS") == nullptr ? 7 : 1;
     for (size_t i = 0; i < cases.size(); i += stride) {
       const Case& test = cases[i];
+      if (test.name.ends_with("_as_tf32") && std::string_view(kind) != "cuda") continue;
       enlist(test.name, [api = plugin.api, &test] { return new TacticsTest(api, test); });
     }
   }

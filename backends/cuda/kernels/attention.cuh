@@ -9,7 +9,7 @@
 
 #define NEGATIVE_INFINITY FLOAT_BITS(0xff800000u)
 constexpr float kLog2E = 1.4426950408889634f;
-constexpr int kSteps = (DEPTH + 15) / 16;
+constexpr int kSteps = (DEPTH * ELEMENT_BYTES + 31) / 32;
 constexpr int kValueSteps = (VALUE_DEPTH + 15) / 16;
 
 struct Operand {
@@ -121,6 +121,13 @@ struct Softmax {
       total[r] += SHUFFLE_XOR(total[r], 2);
       const float factor = total[r] == 0 && (GUARD || args.keys == 0) ? 0.0f : 1.0f / total[r];
       char* out = item.start(args.out) + (row + r * 8) * args.out.row;
+#if ELEMENT_BYTES == 4
+      UNROLL for (int n = 0; n < VALUE_DEPTH / 8; ++n) {
+        if (row + r * 8 >= args.queries) continue;
+        ((float2*)out)[n * 4 + place] =
+            make_float2(result[4 * n + 2 * r] * factor, result[4 * n + 2 * r + 1] * factor);
+      }
+#else
       UNROLL for (int n = 0; n < VALUE_DEPTH / 8; n += 4) {
         u32 pairs[4] = {};
         UNROLL for (int j = 0; j < 4 && n + j < VALUE_DEPTH / 8; ++j) {
@@ -142,6 +149,7 @@ struct Softmax {
           *(uint4*)(out + (n + place) * 16) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         }
       }
+#endif
     }
   }
 };

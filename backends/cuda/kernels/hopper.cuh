@@ -105,7 +105,7 @@ FUNCTION void copy_taps(u32 to, const TensorMap& map, int channel, int w, int h,
       : "memory");
 }
 
-// Rows of 64 elements under the 128-byte swizzle, for wgmma. Adding 2 moves 16 elements along a
+// Rows of 128 bytes under the 128-byte swizzle, for wgmma. Adding 2 moves 32 bytes along a
 // row, and adding 8 one row down. An operand whose columns lie along its rows goes on, past 64 of
 // them, `panel` bytes further.
 FUNCTION u64 describe_rows(u32 address, u32 panel = 16) {

@@ -1,15 +1,15 @@
 // result[rows, COLUMNS] = left[rows, depth] weights[depth, COLUMNS] with any epilogue, on Hopper.
 // With TAPS_H and TAPS_W the left operand is a convolution's windows, gathered by the copy engine.
 //
-// Tiling. A tile is TILE_ROWS x TILE_COLUMNS, and its depth comes in STEPS of 64. A block takes
-// every gridDim-th tile, and hands them in turn to its TEAMS, so that one team's epilogue runs
-// under the other's products. A team is GROUPS warpgroups, which share the tile's rows.
-// With SPLIT > 1, the blocks of a cluster share one tile's depth, and each finishes a part of it.
-// With PAIR, two blocks take tiles one above the other, and each copies half of the weights to
-// both.
+// Tiling. A tile is TILE_ROWS x TILE_COLUMNS, and its depth comes in STEPS of 128 bytes. A block
+// takes every gridDim-th tile, and hands them in turn to its TEAMS, so that one team's epilogue
+// runs under the other's products. A team is GROUPS warpgroups, which share the tile's rows. With
+// SPLIT > 1, the blocks of a cluster share one tile's depth, and each finishes a part of it. With
+// PAIR, two blocks take tiles one above the other, and each copies half of the weights to both.
 //
-// The weights are packed as [step][column][64], already swizzled, with each 32 columns permuted so
-// that a thread's sums are 8 neighbouring columns: a "chunk", which it stores as one vector.
+// The weights are packed as [step][column][128 bytes], already swizzled, with each 32 columns
+// permuted so that a thread's sums are 8 neighbouring columns: a "chunk", which it stores as one
+// vector.
 //
 // Synchronization. One thread fills a ring of STAGES; `full` counts a stage's bytes, and `empty`
 // the warps that have left it. `turn` keeps a team from the ring until the other is through with
@@ -19,6 +19,7 @@
 // Defined by the caller: the names above, multiply(), and the epilogue: Fetched and fetch(), its
 // loads, which run AHEAD chunks early; finish(); PARAMETERS and ARGUMENTS.
 
+constexpr int kStep = 128 / ELEMENT_BYTES;
 constexpr int kSlabs = TILE_ROWS / 64 / GROUPS;  // Of 64 rows, for each warpgroup.
 constexpr int kChunks = kSlabs * 2 * (TILE_COLUMNS / 32);
 constexpr int kOwnChunks = kChunks / SPLIT;
@@ -112,10 +113,10 @@ FUNCTION void produce(Ring ring, const Share& share, const TensorMap& left, cons
 #ifdef TAPS_H
       constexpr int kStepsPerTap = STEPS / (TAPS_H * TAPS_W);
       const int tap = step / kStepsPerTap;
-      copy_taps(ring.left(), left, step % kStepsPerTap * 64, w, h, n, tap % TAPS_W * DILATION_W,
+      copy_taps(ring.left(), left, step % kStepsPerTap * kStep, w, h, n, tap % TAPS_W * DILATION_W,
                 tap / TAPS_W * DILATION_H, ring.full());
 #else
-      copy_tile(ring.left(), left, step * 64, row, ring.full());
+      copy_tile(ring.left(), left, step * kStep, row, ring.full());
 #endif
     }
   }

@@ -1,9 +1,25 @@
-// What the tensor-core kernels share. It follows the generator's prelude, and ELEMENT is f16 or
-// bf16.
+// What the tensor-core kernels share. It follows the generator's prelude. ELEMENT is f16, bf16 or
+// tf32, of ELEMENT_BYTES; in bytes, all three have the same tiles and fragments.
 
 #define QUOTE_(text) #text
 #define QUOTE(text) QUOTE_(text)
 #define ELEMENT_NAME QUOTE(ELEMENT)
+#define PRODUCT_TYPES ".f32." ELEMENT_NAME "." ELEMENT_NAME
+#if ELEMENT_BYTES == 2
+#define PRODUCT_DEPTH "k16"
+#define NOT_TRANSPOSED ", 0, 0"
+#else
+#define PRODUCT_DEPTH "k8"
+#define NOT_TRANSPOSED ""
+#endif
+
+// Tensor cores would truncate float32 to TF32, which biases every sum.
+FUNCTION u32 rounded(u32 bits) {
+#if ELEMENT_BYTES == 4
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(FLOAT_BITS(bits)));
+#endif
+  return bits;
+}
 
 FUNCTION u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
@@ -48,9 +64,9 @@ FUNCTION void load_matrices_transposed(u32 (&to)[4], u32 row) {
                : "memory");
 }
 
-// sum[16, 8] += a[16, 16] b[16, 8] within a warp.
+// sum[16, 8] += a b within a warp, 32 bytes deep.
 FUNCTION void multiply_add(float* sum, const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT_NAME "." ELEMENT_NAME
+  asm("mma.sync.aligned.m16n8" PRODUCT_DEPTH ".row.col" PRODUCT_TYPES
       ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
