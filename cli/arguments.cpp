@@ -120,6 +120,10 @@ void check_output(const Arguments& arguments) {
     throw Error(ErrorCode::io,
                 fmt::format("cannot write '{}': {}", arguments.output, std::strerror(problem)));
   }
+  if (fs::is_other(path, ignored)) {
+    throw Error(ErrorCode::io,
+                fmt::format("cannot write '{}': it is not a regular file", arguments.output));
+  }
 }
 
 bool is_engine_file(const std::string& path) {

@@ -169,9 +169,12 @@ void write_npz(const std::string& path, const std::vector<TensorInfo>& order,
     return Error(ErrorCode::io, fmt::format("cannot write '{}': {}", path, reason));
   };
   // libzip writes a temporary file when the archive is closed, and then renames it.
+  std::error_code absent;
+  const std::filesystem::path linked = std::filesystem::canonical(path, absent);
   int code = 0;
   std::unique_ptr<zip_t, void (*)(zip_t*)> archive(
-      zip_open(path.c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code), zip_discard);
+      zip_open(absent ? path.c_str() : linked.c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code),
+      zip_discard);
   if (!archive) {
     zip_error_t error;
     zip_error_init_with_code(&error, code);

@@ -20,6 +20,13 @@ namespace {
        std::generic_category().message(cause));
 }
 
+constexpr const char* kDescriptors = "/proc/self/fd";
+
+std::filesystem::path name_beside(const std::filesystem::path& path) {
+  static std::atomic<unsigned> counter;
+  return path.parent_path() / fmt::format(".tempra-{}-{}.part", getpid(), counter++);
+}
+
 }  // namespace
 
 std::shared_ptr<MappedFile> MappedFile::open(const std::filesystem::path& path) {
@@ -53,13 +60,32 @@ void MappedFile::release(std::string_view part) const {
   if (begin < end) madvise(data_ + begin, end - begin, MADV_DONTNEED);
 }
 
-AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
-  static std::atomic<unsigned> counter;
-  do {
-    temporary_ = path_.parent_path() / fmt::format(".tempra-{}-{}.part", getpid(), counter++);
-    descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  } while (descriptor_ < 0 && errno == EEXIST);
-  if (descriptor_ < 0) fail_io("write", path_, errno);
+AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)), target_(path_) {
+  struct stat old {};
+  bool replaces = stat(path_.c_str(), &old) == 0;
+  if (!replaces && errno != ENOENT) fail_io("write", path_, errno);
+  if (replaces) {
+    if (S_ISDIR(old.st_mode)) fail_io("write", path_, EISDIR);
+    if (!S_ISREG(old.st_mode)) {
+      fail(ErrorCode::io, "cannot write {}: it is not a regular file", quote(path_.string()));
+    }
+    std::error_code problem;
+    target_ = std::filesystem::canonical(path_, problem);
+    if (problem) fail_io("write", path_, problem.value());
+  }
+  // A file with no name leaves nothing behind if the process is killed. Not every file system has
+  // them, and they get a name through /proc.
+  mode_t mode = replaces ? old.st_mode & 0777 : 0666;
+  if (access(kDescriptors, X_OK) == 0) {
+    const std::filesystem::path folder = target_.has_parent_path() ? target_.parent_path() : ".";
+    descriptor_ = ::open(folder.c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, mode);
+  }
+  while (descriptor_ < 0) {
+    temporary_ = name_beside(target_);
+    descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    if (descriptor_ < 0 && errno != EEXIST) fail_io("write", path_, errno);
+  }
+  if (replaces) fchmod(descriptor_, mode);  // Undoes the umask, where the file system has modes.
 }
 
 AtomicFile::~AtomicFile() {
@@ -76,8 +102,18 @@ void AtomicFile::write(std::string_view bytes) {
 }
 
 void AtomicFile::commit(bool durable) {
-  if ((durable && fsync(descriptor_) != 0) || close(std::exchange(descriptor_, -1)) != 0 ||
-      rename(temporary_.c_str(), path_.c_str()) != 0) {
+  if (durable && fsync(descriptor_) != 0) fail_io("write", path_, errno);
+  const std::string unnamed = fmt::format("{}/{}", kDescriptors, descriptor_);
+  while (temporary_.empty()) {
+    std::filesystem::path name = name_beside(target_);
+    if (linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0) {
+      temporary_ = std::move(name);
+    } else if (errno != EEXIST) {
+      fail_io("write", path_, errno);
+    }
+  }
+  if (close(std::exchange(descriptor_, -1)) != 0 ||
+      rename(temporary_.c_str(), target_.c_str()) != 0) {
     fail_io("write", path_, errno);
   }
   temporary_.clear();

@@ -26,8 +26,9 @@ class MappedFile {
   size_t size_;
 };
 
-/// Writes a file under a temporary name, which `commit` moves into place. Until then, and after
-/// any failure, a file already at the path stays whole.
+/// Writes a temporary file, which `commit` moves into place. Until then, and after any failure, a
+/// file already at the path stays whole. Its permissions and the symbolic links to it are kept. A
+/// device or a pipe at the path is an error.
 class AtomicFile {
  public:
   explicit AtomicFile(std::filesystem::path path);
@@ -41,7 +42,8 @@ class AtomicFile {
 
  private:
   std::filesystem::path path_;
-  std::filesystem::path temporary_;
+  std::filesystem::path target_;     ///< `path_` with its links followed.
+  std::filesystem::path temporary_;  ///< Empty while the file has no name.
   int descriptor_ = -1;
 };
 

@@ -72,6 +72,11 @@ Json read(const fs::path& path) {
          quote(path.string()));
   }
   if (json.is_object() && json["format"] == kFormat && json["entries"].is_array()) return json;
+  // A model or an engine that was named by mistake must stay where it is.
+  if (std::string_view("{[ \t\r\n\0", 7).find(file->bytes().front()) == std::string_view::npos) {
+    fail(ErrorCode::invalid_argument, "{} is not a timing cache; name another file",
+         quote(path.string()));
+  }
 
   fs::path aside = path.string() + ".damaged";
   for (int i = 2; fs::exists(aside, error); ++i) {

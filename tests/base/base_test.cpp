@@ -1,3 +1,7 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <cmath>
 #include <random>
 
@@ -106,6 +110,35 @@ TEST(File, AnUnfinishedWriteLeavesTheOldFile) {
   EXPECT_EQ(MappedFile::open(path)->bytes(), "old");
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path), {}), 1);
   expect_error(ErrorCode::io, {"directory"}, [&] { MappedFile::open(folder.path); });
+}
+
+TEST(File, AWriteKeepsLinksAndPermissionsAndRefusesAPipe) {
+  namespace fs = std::filesystem;
+  testing::TemporaryFolder folder;
+  auto path = folder.write("inner/a", "old");
+  constexpr auto kMode = fs::perms::owner_read | fs::perms::owner_write | fs::perms::group_write;
+  fs::permissions(path, kMode);
+  fs::create_symlink("inner/a", folder.path / "link");
+  EXPECT_TRUE(fs::is_symlink(folder.write("link", "new")));
+  EXPECT_EQ(MappedFile::open(path)->bytes(), "new");
+  EXPECT_EQ(fs::status(path).permissions(), kMode);
+  ASSERT_EQ(mkfifo((folder.path / "pipe").c_str(), 0600), 0);
+  expect_error(ErrorCode::io, {"not a regular file"}, [&] { folder.write("pipe", "new"); });
+  EXPECT_TRUE(fs::is_fifo(folder.path / "pipe"));
+}
+
+TEST(File, AKilledWriterLeavesNothingBehind) {
+  testing::TemporaryFolder folder;
+  int probe = open(folder.path.c_str(), O_WRONLY | O_TMPFILE, 0600);
+  if (probe < 0) GTEST_SKIP() << "this file system has no unnamed files";
+  close(probe);
+  auto die_writing = [&] {
+    AtomicFile file(folder.path / "a");
+    file.write("half");
+    std::_Exit(3);
+  };
+  EXPECT_EXIT(die_writing(), ::testing::ExitedWithCode(3), "");
+  EXPECT_TRUE(std::filesystem::is_empty(folder.path));
 }
 
 }  // namespace

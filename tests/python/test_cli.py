@@ -37,6 +37,18 @@ def cli(line, *more, status=0):
     return result
 
 
+@pytest.mark.parametrize("command", ["build mlp.onnx", "run mlp.onnx --input x=x.npy"])
+def test_an_output_follows_a_link_and_spares_a_pipe(command, tmp_path):
+    (tmp_path / "target").touch()
+    (tmp_path / "link").symlink_to("target")
+    cli(f"{command} --device cpu -o link")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "target").stat().st_size > 0
+    os.mkfifo("pipe")
+    assert "not a regular file" in cli(f"{command} -o pipe", status=1).stderr
+    assert (tmp_path / "pipe").is_fifo()
+
+
 def test_build_then_run_inspect_and_bench(device):
     # An engine is known by its content, whatever its name.
     built = cli(f"build mlp.onnx -o engine.onnx --device {device} --shape x=1x24:3x24:8x24")
@@ -172,6 +184,7 @@ def test_a_bad_input_file_fails_and_keeps_the_old_output(word, tmp_path):
         ("run mlp.onnx -o m --input x.npy", 2, "NAME=FILE"),
         ("build mlp.onnx -o m --device cuda:99", 1, "cuda"),
         ("build mlp.onnx -o nowhere/m", 1, "nowhere"),
+        ("build mlp.onnx -o m --timing-cache mlp.onnx", 1, "not a timing cache"),
         ("build missing.onnx -o m", 1, "missing.onnx"),
         ("run mlp.onnx -o m --input x=missing.npy", 1, "missing.npy"),
         ("run mlp.onnx -o m --input pixels=x.npy", 1, "pixels"),
