@@ -90,8 +90,11 @@ SegmentRunner::State& SegmentRunner::state_for(const Sizes& sizes) {
   }
   for (const plan::Step* check : segment_.checks) {
     if (check->zero.evaluate(sizes.values()) == 0) continue;
-    throw Error(ErrorCode::invalid_argument, check->message + sizes.facts({check->zero}),
-                check->nodes.empty() ? "" : check->nodes[0]);
+    std::string message = check->message + sizes.facts({check->zero});
+    if (check->nodes.empty()) throw Error(ErrorCode::invalid_argument, message);
+    const std::string& node = check->nodes[0];
+    throw Error(ErrorCode::invalid_argument, fmt::format("node {}: {}", quote(node), message),
+                node);
   }
   const Engine& engine = frame_.engine;
   for (int index : segment_.layers) {

@@ -101,3 +101,11 @@ def test_a_bad_index_is_reported_and_the_context_goes_on(device):
     with pytest.raises(tempra.InvalidArgumentError, match="index"):
         context.enqueue(bad, {"rows": np.empty((4, 6), np.float32)}).wait()
     Oracle(model).check(good, context.run(good))
+
+
+def test_sizes_that_do_not_fit_name_the_node():
+    add = small_models.node("Add", ["a", "b"], ["y"], "the sum")
+    a, b, y = (small_models.value(name, small_models.FLOAT, [name]) for name in "aby")
+    engine = tempra.build(small_models.model([add], [a, b], [y]), device="cpu")
+    with pytest.raises(tempra.InvalidArgumentError, match="'the sum'"):
+        engine.run({"a": random(2), "b": random(3)})
