@@ -16,10 +16,12 @@ def relative_error(found, expected):
 
 
 class Oracle:
-    def __init__(self, model):
+    def __init__(self, model, optimize=True):
         source = model.SerializeToString() if hasattr(model, "SerializeToString") else model
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
+        options.log_severity_level = 4
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self.session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
