@@ -39,7 +39,7 @@ def _require(kind):
     return kind
 
 
-@pytest.fixture(scope="session", params=["cpu", "cuda"])
+@pytest.fixture(scope="session", params=["cpu", "opencl", "cuda"])
 def device(request):
     return _require(request.param)
 

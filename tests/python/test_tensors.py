@@ -120,6 +120,8 @@ def test_a_caller_that_never_waits_holds_bounded_memory(copier):
 
 
 def test_pytorch_tensors(mlp_engine, mlp_file, device):
+    if device == "opencl":
+        pytest.skip("PyTorch has no OpenCL tensors")
     torch = pytest.importorskip("torch")
     x = torch.from_numpy(random(4, 24)).to(device)
     outputs = {name: torch.from_dlpack(y) for name, y in mlp_engine.run({"x": x}).items()}
