@@ -184,7 +184,11 @@ constexpr Lowering kOperators[] = {
     {"IsInf", is_infinite},
     {"Reciprocal", [](Call& c) { return 1 / c[0]; }},
 
-    {"Celu", [](Call& c) { return elu(c[0] / c.real("alpha", 1), 1) * c.real("alpha", 1); }},
+    {"Celu",
+     [](Call& c) {
+       double alpha = c.real("alpha", 1);
+       return where(c[0] < 0, ((c[0] / alpha).map(Opcode::exp) - 1) * alpha, c[0]);
+     }},
     {"Elu", [](Call& c) { return elu(c[0], c.real("alpha", 1)); }},
     {"Gelu",
      [](Call& c) {

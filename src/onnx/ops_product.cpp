@@ -158,6 +158,9 @@ Results attention(Call& c) {
   if (c.has(5)) v = concat({c[5], v}, 2);
   k = k.expect({q.dim(0), k.dim(1), k.dim(2), q.dim(3)});
   v = v.expect(k.dims(0, 3) + Shape{v.dim(3)});
+  if (!exact_div(q.dim(1), k.dim(1)) && !is_constant(Shape{q.dim(1), k.dim(1)})) {
+    unsupported("a dynamic ratio of query heads to key heads");
+  }
   Value scores = q.like(0).broadcast(q.dims(0, 3) + Shape{k.dim(2)});
   std::optional<Value> mask;
   if (c.has(3)) {
@@ -185,7 +188,9 @@ Results attention(Call& c) {
 Results rotary_embedding(Call& c) {
   Value x = split_heads(c[0], c.integer("num_heads", 0));
   int64_t given = c.integer("rotary_embedding_dim", 0);
-  Dim half = floor_div(given == 0 ? x.dim(3) : given, 2);
+  Dim rotated = given == 0 ? x.dim(3) : given;
+  Dim half = floor_div(rotated, 2);
+  c.builder.require(rotated - half * 2, "the number of features to rotate must be even");
   auto angles = [&](Value table) {
     if (c.has(3)) table = table.gather(c[3], 0);
     table = table.narrow(2, 0, half);

@@ -21,6 +21,8 @@ Results over_axes(Call& c, Value (*reduce)(Value x, const Ints& axes)) {
   Ints axes = c.ints_or_input("axes", 1).value_or(Ints());
   if (!c.flag("noop_with_empty_axes") && axes.empty()) axes = axes_between(0, x.rank());
   for (int64_t& axis : axes) axis = x.axis(axis);
+  std::sort(axes.begin(), axes.end());
+  axes.erase(std::unique(axes.begin(), axes.end()), axes.end());
   return drop_axes(c, reduce(x, axes).cast(x.dtype()), axes);
 }
 

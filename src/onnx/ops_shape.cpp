@@ -290,7 +290,16 @@ Results shuffle_blocks(Call& c, bool to_space) {
 
 Results triangle(Call& c) {
   Value x = c[0];
-  Value diagonal = c.has(1) ? x.positions(-2) + c[1].reshape({}) : x.positions(-2);
+  Value diagonal = x.positions(-2);
+  if (c.has(1)) {
+    // Any shift past the longest axis gives the same, and a larger one would overflow.
+    constexpr int64_t kFarthest = int64_t{1} << 48;
+    constexpr auto kLimit = static_cast<double>(kFarthest);
+    Value shift = c[1].reshape({});
+    auto known = c.builder.known(shift.id);
+    bool small = known && (*known)[0].lower() >= -kFarthest && (*known)[0].upper() <= kFarthest;
+    diagonal = diagonal + (small ? shift : minimum(maximum(shift, -kLimit), kLimit));
+  }
   return where(c.flag("upper", true) ? diagonal <= x.positions(-1) : x.positions(-1) <= diagonal, x,
                0);
 }

@@ -1,0 +1,54 @@
+"""Attributes and sizes that ONNX's own tests leave out."""
+
+import numpy as np
+import pytest
+from oracle import Oracle
+from small_models import FLOAT, INT64, model, node, random, value
+
+import tempra
+
+X = random(3, 4)
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        node("Celu", ["x"], ["y"], alpha=-2.0),
+        node("ReduceMax", ["x"], ["y"], axes=[1, -1], keepdims=0),
+    ],
+    ids=lambda operator: operator.op_type,
+)
+def test_attributes(operator):
+    graph = model([operator], [value("x", FLOAT, X.shape)], [value("y", FLOAT, None)])
+    Oracle(graph).check({"x": X}, tempra.build(graph, device="cpu").run({"x": X}))
+
+
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize(("k", "expected"), [(2**63 - 1, 0 * X), (-(2**63), X), (1, np.triu(X, 1))])
+def test_a_triangle_at_any_shift(k, expected, constant):
+    inputs = [value("x", FLOAT, X.shape), value("k", INT64, [])]
+    graph = model([node("Trilu", ["x", "k"], ["y"])], inputs, [value("y", FLOAT, None)])
+    feed = {"x": X, "k": np.array(k)}
+    if constant:
+        graph = model(graph.graph.node, inputs[:1], graph.graph.output, k=feed.pop("k"))
+    np.testing.assert_array_equal(tempra.build(graph, device="cpu").run(feed)["y"], expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "error", "words"),
+    [
+        ("RotaryEmbedding", [[1, 2, 3, 9], [1, 3, 4], [1, 3, 4]], tempra.InvalidModelError, "even"),
+        (
+            "Attention",
+            [[1, "h", 3, 8], [1, 2, 3, 8], [1, 2, 3, 8]],
+            tempra.UnsupportedError,
+            "heads",
+        ),
+    ],
+)
+def test_refusals(kind, shapes, error, words):
+    inputs = [value(name, FLOAT, shape) for name, shape in zip("abc", shapes, strict=True)]
+    graph = model([node(kind, list("abc"), ["y"])], inputs, [value("y", FLOAT, None)])
+    graph.opset_import[0].version = 23
+    with pytest.raises(error, match=words):
+        tempra.build(graph, device="cpu")
