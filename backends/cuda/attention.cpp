@@ -1,4 +1,4 @@
-// The host's side of kernels/flash_attention.cu and kernels/hopper_attention.cu.
+// The host's side of the attention kernels.
 #include "base/dtype.h"
 #include "base/error.h"
 #include "cuda/own_kernels.h"
@@ -11,6 +11,12 @@ namespace {
 
 constexpr const char* kCommonSource =
 #include "attention.cuh.inc"
+    ;
+constexpr const char* kTilesSource =
+#include "attention_tiles.cuh.inc"
+    ;
+constexpr const char* kFloatSource =
+#include "float_attention.cu.inc"
     ;
 constexpr const char* kFlashSource =
 #include "flash_attention.cu.inc"
@@ -52,22 +58,31 @@ struct Sizes {
   }
 };
 
+enum class Kind { hopper, flash, plain };
+
 struct Tiling {
-  bool hopper;
+  Kind kind;
   int rows;
   int keys;
+  int slabs = 1;  // Of 16 rows, for each warp.
 
+  bool hopper() const { return kind == Kind::hopper; }
+  std::string name() const {
+    constexpr std::array kKinds = {"hopper", "flash", "float"};
+    return fmt::format("attention.{}.{}x{}{}", kKinds[static_cast<int>(kind)], rows, keys,
+                       slabs > 1 ? ".tall" : "");
+  }
   bool one_tile(const Sizes& sizes) const { return sizes.keys.upper() <= keys; }
-  int threads() const { return !hopper ? rows * 2 : rows == 64 ? 160 : rows * 2 + 128; }
+  int threads() const { return !hopper() ? rows / slabs * 2 : rows == 64 ? 160 : rows * 2 + 128; }
   int stages(const Sizes& sizes) const { return rows == 64 && one_tile(sizes) ? 1 : 2; }
 
   int shared_memory(const Sizes& sizes) const {
     auto row_bytes = [&](const Dim& depth) {
-      return static_cast<int>(hopper ? (depth.value() + 63) / 64 * 128
-                                     : (depth.value() * sizes.element + 31) / 32 * 32 + 16);
+      return static_cast<int>(hopper() ? (depth.value() + 63) / 64 * 128
+                                       : (depth.value() * sizes.element + 31) / 32 * 32 + 16);
     };
     int tile = (row_bytes(sizes.depth) + row_bytes(sizes.value_depth)) * keys;
-    if (!hopper) return row_bytes(sizes.depth) * rows + tile * (one_tile(sizes) ? 1 : 2);
+    if (!hopper()) return row_bytes(sizes.depth) * rows + tile * (one_tile(sizes) ? 1 : 2);
     constexpr int kBarriers = 128;
     return 2 * row_bytes(sizes.depth) * rows + tile * stages(sizes) + kBarriers;
   }
@@ -125,7 +140,10 @@ std::string source(const ir::Node& anchor, const Sizes& sizes, Tiling tiling,
       sizes.depth.value(), sizes.value_depth.value(), tiling.rows, tiling.keys,
       anchor.integer("causal"), anchor.integer("guard"), masked || !(anchor.real("scale") > 0));
   if (masked) text += mask_definitions(operands[4]);
-  if (!tiling.hopper) return text + kCommonSource + kFlashSource;
+  if (!tiling.hopper()) {
+    return text + fmt::format("#define SLABS {}\n", tiling.slabs) + kCommonSource + kTilesSource +
+           (tiling.kind == Kind::flash ? kFlashSource : kFloatSource);
+  }
   return text +
          fmt::format("#define STAGES {}\n#define ONE_TILE {}\n", tiling.stages(sizes),
                      tiling.one_tile(sizes)) +
@@ -156,7 +174,7 @@ void write(Recipe& recipe, const ir::Node& anchor, Tiling tiling) {
   Function kernel = recipe.function(source(anchor, sizes, tiling, operands), tiling.threads(),
                                     tiling.shared_memory(sizes));
   int64_t most_blocks =
-      tiling.hopper ? recipe.target.multiprocessors * (tiling.rows == 64 ? 2 : 1) : INT64_MAX;
+      tiling.hopper() ? recipe.target.multiprocessors * (tiling.rows == 64 ? 2 : 1) : INT64_MAX;
 
   recipe.add([=, &graph, &anchor](Stream& /*stream*/, Symbols symbols) {
     auto size = [&](const Dim& dim) { return static_cast<int>(dim.evaluate(symbols)); };
@@ -180,7 +198,7 @@ void write(Recipe& recipe, const ir::Node& anchor, Tiling tiling) {
         arguments.operands[i].data = call.start(operands[i].view, operands[i].dtype, symbols);
       }
       std::array<CUtensorMap, 3> maps{};
-      for (size_t i = 0; tiling.hopper && i < maps.size(); ++i) {
+      for (size_t i = 0; tiling.hopper() && i < maps.size(); ++i) {
         StridedTensor tensor{dtype, arguments.operands[i].data,
                              evaluate(graph.shape(anchor.inputs[i]), symbols),
                              evaluate(operands[i].view.strides, symbols)};
@@ -195,8 +213,20 @@ void write(Recipe& recipe, const ir::Node& anchor, Tiling tiling) {
 std::vector<Tiling> flash_tilings(const Sizes& sizes) {
   // Wide tiles of deep heads would not fit in registers.
   if (sizes.deepest() * sizes.element > 128)
-    return {{false, 64, 64}, {false, 128, 64}, {false, 64, 32}};
-  return {{false, 64, 64}, {false, 128, 64}, {false, 64, 128}, {false, 32, 128}, {false, 16, 128}};
+    return {{Kind::flash, 64, 64}, {Kind::flash, 128, 64}, {Kind::flash, 64, 32}};
+  return {{Kind::flash, 64, 64},
+          {Kind::flash, 128, 64},
+          {Kind::flash, 64, 128},
+          {Kind::flash, 32, 128},
+          {Kind::flash, 16, 128}};
+}
+
+std::vector<Tiling> plain_tilings(const Sizes& sizes) {
+  if (sizes.deepest() > 64) return {{Kind::plain, 64, 32}};
+  return {{Kind::plain, 128, 32, 2},
+          {Kind::plain, 64, 32, 2},
+          {Kind::plain, 64, 32},
+          {Kind::plain, 16, 32}};
 }
 
 std::vector<Tiling> hopper_tilings(const Sizes& sizes, bool masked) {
@@ -215,28 +245,28 @@ std::vector<Tiling> hopper_tilings(const Sizes& sizes, bool masked) {
   for (int keys : widths) {
     for (int rows : {128, 64, 192}) {
       if (rows - 64 < sizes.queries.upper() && (rows < 192 || (roomy && keys <= 128)))
-        tilings.push_back({true, rows, keys});
+        tilings.push_back({Kind::hopper, rows, keys});
     }
   }
   return tilings;
 }
 
 Tactics list(const Target& target, const sdk::Region& region, const ir::Node& anchor) {
-  if (anchor.op != ir::Op::attention || target.capability < 80 ||
-      !suits_tensor_cores(region, region.graph.dtype(anchor.output())))
+  DType dtype = region.graph.dtype(anchor.output());
+  if (anchor.op != ir::Op::attention || target.capability < 80 || dtype == DType::float64)
     return {};
   Sizes sizes(region.graph, anchor);
   if (sizes.deepest() == 0 || sizes.deepest() * sizes.element > 512) return {};
   std::vector<Tiling> tilings;
   if (target.capability == 90 && sizes.element == 2)
     tilings = hopper_tilings(sizes, anchor.inputs.size() == 4);
-  for (Tiling tiling : flash_tilings(sizes)) tilings.push_back(tiling);
+  for (Tiling tiling :
+       suits_tensor_cores(region, dtype) ? flash_tilings(sizes) : plain_tilings(sizes))
+    tilings.push_back(tiling);
   Tactics tactics;
   for (Tiling tiling : tilings) {
     if (tiling.shared_memory(sizes) > target.shared_memory) continue;
-    tactics.push_back({{fmt::format("attention.{}.{}x{}", tiling.hopper ? "hopper" : "flash",
-                                    tiling.rows, tiling.keys),
-                        "own"},
+    tactics.push_back({{tiling.name(), "own"},
                        [&anchor, tiling](Recipe& recipe) { write(recipe, anchor, tiling); }});
   }
   return tactics;

@@ -32,6 +32,15 @@ struct Graph : sdk::CapturedGraph {
   std::shared_ptr<CUgraphExec_st> executable;
 };
 
+/// The caller then launches each kernel itself, into its owner's capture.
+void expect_uncaptured(CUstream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  check(driver().cuStreamIsCapturing(stream, &status), "asking whether a stream is captured");
+  if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
+    fail(ErrorCode::unsupported, "the stream's owner is capturing it");
+  }
+}
+
 }  // namespace
 
 Driver::Driver() : Library("libcuda.so.1", kMend) {}
@@ -107,11 +116,7 @@ void Stream::record(sdk::Event& event) {
 
 void Stream::begin_capture() {
   Scope scope(context_);
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  check(driver().cuStreamIsCapturing(stream_, &status), "asking whether a stream is captured");
-  if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
-    fail(ErrorCode::unsupported, "the stream's owner is capturing it");
-  }
+  expect_uncaptured(stream_);
   check(driver().cuStreamBeginCapture(own_.get(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
         "starting a capture");
   capturing_ = true;
@@ -132,6 +137,7 @@ std::unique_ptr<sdk::CapturedGraph> Stream::end_capture() {
 
 void Stream::launch(sdk::CapturedGraph& graph) {
   Scope scope(context_);
+  expect_uncaptured(stream_);
   check(driver().cuGraphLaunch(static_cast<Graph&>(graph).executable.get(), stream_),
         "launching a graph");
 }
