@@ -16,7 +16,7 @@ LAST = 2**63 - 1
 
 
 class RandomModel:
-    """`onnx` is the model, and `feeds` its inputs at each set of sizes."""
+    """`onnx` is the model. At each set of sizes, `feeds` has its inputs and `exact` its tensors."""
 
     def __init__(self, seed, steps=12):
         self.rng, self.noise = random.Random(seed), np.random.default_rng(seed)

@@ -1,20 +1,20 @@
 """Random models, from ONNX through an engine file to a device's results."""
 
 import pytest
-from oracle import Oracle
+from oracle import relative_error
 from random_models import RandomModel
 
 import tempra
 
 # A model's own rounding to fp16 gives up to 2e-3.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+SEEDS = [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 30)) for seed in range(120)]
 
 
-def seeds(quick, full):
-    return [pytest.param(n, marks=[pytest.mark.full] * (n >= quick)) for n in range(full)]
-
-
-def check(seed, device, folder, monkeypatch):
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_graph(seed, device, tmp_path, monkeypatch, request):
+    if device == "opencl" and seed >= (12 if request.config.getoption("--full") else 1):
+        pytest.skip("OpenCL compiles too slowly for every seed")
     model = RandomModel(seed)
     precision = list(TOLERANCES)[seed % 2]
     # Tactics take turns, so that the losers run too. One build in five is tuned.
@@ -24,21 +24,13 @@ def check(seed, device, folder, monkeypatch):
     limits = tuple(tuple(map(choose, sizes)) for choose in (min, lambda axis: axis[0], max))
     shapes = {"x": limits, "y": limits} if seed % 3 else None
 
-    path = folder / "random.tempra"
+    path = tmp_path / "random.tempra"
     tempra.build(model.onnx, device=device, precision=precision, shapes=shapes).save(path)
     engine = tempra.load(path, device=device)
-    oracle = Oracle(model.onnx, optimize=False)
-    for feed in model.feeds * 2:  # The second round replays what the first captured.
-        oracle.check(feed, engine.run(feed), TOLERANCES[precision])
-
-
-@pytest.mark.parametrize("seed", seeds(30, 120))
-def test_random_graph(seed, device, tmp_path, monkeypatch):
-    check(seed, device, tmp_path, monkeypatch)
-
-
-@pytest.mark.parametrize("seed", seeds(1, 12))
-def test_random_graph_on_generated_kernels(seed, tmp_path, monkeypatch):
-    if not any(device["kind"] == "opencl" for device in tempra.devices()):
-        pytest.skip("no opencl device")
-    check(seed, "opencl", tmp_path, monkeypatch)
+    for run in [*model.runs()] * 2:  # The second round replays what the first captured.
+        outputs = engine.run(model.feeds[run])
+        assert list(outputs) == [output.name for output in model.onnx.graph.output]
+        for name, found in outputs.items():
+            expected = model.exact[name][run]
+            assert (name, found.dtype, found.shape) == (name, expected.dtype, expected.shape)
+            assert relative_error(found, expected) <= TOLERANCES[precision], name
