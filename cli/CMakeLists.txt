@@ -1,7 +1,3 @@
-if(NOT TARGET tempra)
-  return()
-endif()
-
 find_package(CLI11 REQUIRED)
 # libzip's CMake package on Debian needs command-line tools that its -dev package leaves out.
 find_package(PkgConfig REQUIRED)
