@@ -16,6 +16,7 @@
 #include "tempra/engine.hpp"
 #include "tempra/error.hpp"
 #include "tempra/settings.hpp"
+#include "tempra/tactics.hpp"
 #include "tempra/tensor.hpp"
 
 namespace tempra {
@@ -43,6 +44,21 @@ struct LoadOptions {
   std::filesystem::path timing_cache;
   /// Called on the calling thread while tuning. Returning false cancels.
   std::function<bool(const Progress&)> progress;
+
+  /// Trades the time of tuning for speed. 0 takes each layer's likeliest tactic that is right, 1
+  /// times the likeliest few, 2 times them all, and 3 takes longer over those that are close.
+  int effort = 2;
+  double time_limit = 0;       ///< Seconds after which tuning takes the best so far; 0 for none.
+  bool require_cache = false;  ///< A time that the timing cache lacks is an error.
+  bool retune = true;          ///< If false, a file with no plan for the device is an error.
+
+  // These four stay with the engine, and hold whenever it is tuned again.
+  std::filesystem::path tactics;      ///< A policy file, which bans and pins tactics.
+  std::string tactic_sources;         ///< "-cudnn" for all libraries but one; "cudnn" for it alone.
+  bool deterministic = false;         ///< Only tactics that give the same bits on every run.
+  std::optional<uint64_t> workspace;  ///< The most bytes of scratch memory that a tactic may use.
+
+  TacticSelector selector;
 };
 
 struct BuildOptions : LoadOptions {

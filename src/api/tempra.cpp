@@ -19,6 +19,9 @@ LoadOptions resolve(LoadOptions options) {
     fail(ErrorCode::invalid_argument, "expected a positive number of threads, found {}",
          options.threads);
   }
+  if (options.effort < 0 || options.effort > 3) {
+    fail(ErrorCode::invalid_argument, "expected an effort from 0 to 3, found {}", options.effort);
+  }
   int64_t threads = options.threads > 0 ? options.threads : config::integer("threads_per_run");
   options.threads = static_cast<int>(std::min(threads, config::integer("max_threads")));
   if (options.device.empty()) options.device = config::text("device");

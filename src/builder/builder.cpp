@@ -52,11 +52,11 @@ ValueId concat_in_groups(ir::Builder& builder, std::vector<ValueId> parts, int64
 class Planner {
  public:
   Planner(const std::shared_ptr<const plan::Model>& model, device::Device& device,
-          const LoadOptions& options)
+          const Tuning& options)
       : model_(*model),
         weights_(std::make_shared<runtime::WeightStore>(
             model, device, std::make_shared<device::Account>(device::Account{"a build"}))),
-        regions_(device, model->region_flags, options.threads),
+        regions_(device, model->region_flags, options),
         tuner_(regions_, *weights_, options),
         graph_(model->graph) {}
 
@@ -72,6 +72,7 @@ class Planner {
     plan::Plan plan = engine->plan();
     plan.weight_bytes = engine->weight_bytes();
     plan.arena_bytes = runtime::Executor(*engine).planned_arena();
+    tuner_.sign(plan);
     dump("layers.ir", [&] { return layers_text(); });
     return plan;
   }
@@ -227,7 +228,7 @@ class Planner {
 }  // namespace
 
 plan::Plan make_plan(const std::shared_ptr<const plan::Model>& model, device::Device& device,
-                     const LoadOptions& options) {
+                     const Tuning& options) {
   // Tuning's memory goes back to the device, however the build ends.
   auto trim = [](device::Allocator* allocator) { allocator->trim(); };
   std::unique_ptr<device::Allocator, decltype(trim)> at_end(&device.allocator());

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string_view>
 
+#include "builder/tuning.h"
 #include "device/device.h"
 #include "plan/plan.h"
 #include "tempra/tempra.hpp"
@@ -12,9 +13,9 @@ namespace tempra::builder {
 /// Simplifies an imported graph and gives it a precision: "fp16", say, or none for its own types.
 std::shared_ptr<plan::Model> optimize(const ir::Graph& graph, std::string_view precision);
 
-/// Tunes the model for the device. `options.threads` is the number itself, never 0.
+/// Tunes the model for the device.
 plan::Plan make_plan(const std::shared_ptr<const plan::Model>& model, device::Device& device,
-                     const LoadOptions& options);
+                     const Tuning& options);
 
 /// Writes a file into the folder of the `dump` setting, if that is set.
 void dump(const std::string& name, const std::function<std::string()>& text);

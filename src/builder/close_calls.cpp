@@ -11,7 +11,6 @@
 namespace tempra::builder {
 namespace {
 
-constexpr std::chrono::seconds kBudget(5);
 constexpr int kRounds = 7;
 constexpr int kLossesAllowed = 1;
 constexpr double kSampleMicroseconds = 1500;
@@ -81,14 +80,15 @@ struct Challenge {
   double stake;
 };
 
-std::vector<Challenge> find_challenges(const std::map<int, int>& uses, RegionTable& regions) {
+std::vector<Challenge> find_challenges(const std::map<int, int>& uses, RegionTable& regions,
+                                       double close_call) {
   std::vector<Challenge> all;
   for (auto [id, count] : uses) {
     Region& region = regions[id];
     for (int i = 0; !region.from_cache && i < std::ssize(region.options); ++i) {
       const Option& option = region.options[i];
       if (i == region.winner || !option.checked || !option.usable() || !option.kernel) continue;
-      double margin = region.cost() * kCloseCall - option.result.time_us.value();
+      double margin = region.cost() * close_call - option.result.time_us.value();
       if (margin >= 0) all.push_back({&region, i, margin * count});
     }
   }
@@ -101,8 +101,8 @@ std::vector<Challenge> find_challenges(const std::map<int, int>& uses, RegionTab
 
 void settle_close_calls(const std::map<int, int>& uses, RegionTable& regions, Tuner& tuner,
                         const MakeEngine& make_engine) {
-  std::vector<Challenge> challenges = find_challenges(uses, regions);
-  auto deadline = std::chrono::steady_clock::now() + kBudget;
+  std::vector<Challenge> challenges = find_challenges(uses, regions, tuner.close_call());
+  auto deadline = tuner.close_calls_deadline();
   TensorMap inputs;
   std::unique_ptr<Runner> holder;
   for (size_t i = 0; i < challenges.size() && std::chrono::steady_clock::now() < deadline; ++i) {

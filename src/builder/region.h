@@ -7,6 +7,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "builder/tuning.h"
 #include "device/device.h"
 #include "ir/builder.h"
 #include "plan/plan.h"
@@ -90,8 +91,8 @@ struct Use {
 
 class RegionTable {
  public:
-  RegionTable(device::Device& device, uint32_t flags, int threads)
-      : device_(device), flags_(flags), threads_(threads) {}
+  RegionTable(device::Device& device, uint32_t flags, const Tuning& tuning)
+      : device_(device), flags_(flags), threads_(tuning.threads) {}
 
   /// Renumbers the graph's symbols, and asks the device for tactics if the region is new.
   Use add(const ir::Graph& graph, std::vector<int> weights, const std::string& layer);

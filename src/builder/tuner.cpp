@@ -114,7 +114,7 @@ class Tuner::Contest {
     size_t rivals = tuner_.bench_.stream.device().captures() ? kMostRivals : 0;
     for (Option* option : ranked) {
       if (region_.winner >= 0 &&
-          (rivals-- == 0 || option->result.time_us > region_.cost() * kCloseCall)) {
+          (rivals-- == 0 || option->result.time_us > region_.cost() * tuner_.close_call())) {
         break;
       }
       if (check(*option) && region_.winner < 0) {
@@ -202,7 +202,7 @@ class Tuner::Contest {
   std::map<const Option*, Tensor> samples_;
 };
 
-Tuner::Tuner(RegionTable& regions, runtime::WeightStore& weights, const LoadOptions& options)
+Tuner::Tuner(RegionTable& regions, runtime::WeightStore& weights, const Tuning& options)
     : regions_(regions),
       options_(options),
       bench_(weights, regions.threads()),
@@ -210,6 +210,15 @@ Tuner::Tuner(RegionTable& regions, runtime::WeightStore& weights, const LoadOpti
       cache_(fixed_tactic_ ? std::filesystem::path() : options.timing_cache,
              {runtime::fingerprint(regions.device()), regions.flags(),
               regions.device().shares_host_memory() ? regions.threads() : 0}) {}
+
+double Tuner::close_call() const { return options_.effort > 2 ? 1.25 : 1.1; }
+
+std::chrono::steady_clock::time_point Tuner::close_calls_deadline() const {
+  constexpr int kSeconds[] = {0, 0, 5, 30};
+  return std::chrono::steady_clock::now() + std::chrono::seconds(kSeconds[options_.effort]);
+}
+
+void Tuner::sign(plan::Plan& /*plan*/) { cache_.save(); }
 
 void Tuner::report(std::string_view stage, size_t done, size_t total) const {
   if (options_.progress && !options_.progress({stage, done, total})) {

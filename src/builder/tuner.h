@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 
 #include "builder/rig.h"
@@ -8,13 +9,10 @@
 
 namespace tempra::builder {
 
-/// Options that are within this factor of the winner's time are close calls.
-constexpr double kCloseCall = 1.1;
-
 /// Finds each region's fastest tactic that gives the right answer.
 class Tuner {
  public:
-  Tuner(RegionTable& regions, runtime::WeightStore& weights, const LoadOptions& options);
+  Tuner(RegionTable& regions, runtime::WeightStore& weights, const Tuning& options);
   Tuner(const Tuner&) = delete;
   Tuner& operator=(const Tuner&) = delete;
   /// Keeps the times so far, even of a build that failed or was cancelled.
@@ -28,6 +26,12 @@ class Tuner {
   /// Writes down the region's times and its winner.
   void remember(const Region& region);
   bool ran_out_of_memory(const Region& region) const { return short_of_memory_.contains(&region); }
+  /// Options that are within this factor of the winner's time are close calls.
+  double close_call() const;
+  /// When close calls that start now must be over.
+  std::chrono::steady_clock::time_point close_calls_deadline() const;
+  /// Writes into the finished plan how it was tuned.
+  void sign(plan::Plan& plan);
   /// Tells the caller, who may cancel.
   void report(std::string_view stage, size_t done, size_t total) const;
 
@@ -45,7 +49,7 @@ class Tuner {
   bool attempt(const Region& region, Option& option, const std::function<void()>& work);
 
   RegionTable& regions_;
-  const LoadOptions& options_;
+  const Tuning& options_;
   Bench bench_;
   std::optional<size_t> fixed_tactic_;
   TimingCache cache_;

@@ -47,7 +47,8 @@ class Encoder {
                                   offsets[&weight - model.weights.data()], texts(weight.names));
     });
     auto plans = list(engine.plans, [&](const auto& plan) { return encode(*plan); });
-    out_.Finish(stored::CreateIndex(out_, graph, model.region_flags, weights, plans));
+    out_.Finish(
+        stored::CreateIndex(out_, graph, model.region_flags, weights, plans, text(model.origin)));
     return {reinterpret_cast<const char*>(out_.GetBufferPointer()), out_.GetSize()};
   }
 
@@ -109,7 +110,8 @@ class Encoder {
     const Fingerprint& target = plan.target;
     return stored::CreatePlan(out_, text(target.device.kind), target.device.index,
                               text(target.name), text(target.architecture), text(target.libraries),
-                              kernels, values, blocks, plan.weight_bytes, plan.arena_bytes);
+                              kernels, values, blocks, plan.weight_bytes, plan.arena_bytes,
+                              text(plan.constraints), text(plan.record));
   }
 
   flatbuffers::FlatBufferBuilder out_;
@@ -159,6 +161,8 @@ Plan decode(const stored::Plan& in, const ir::Symbols& symbols) {
              in.libraries()->str()}};
   plan.weight_bytes = in.weight_bytes();
   plan.arena_bytes = in.arena_bytes();
+  plan.constraints = in.constraints()->str();
+  plan.record = in.record()->str();
   for (const auto* kernel : *in.kernels()) plan.kernels.push_back(decode(*kernel));
   for (const auto* value : *in.values()) {
     ir::Type type{dtype_of(value->dtype()), {}};
@@ -183,6 +187,7 @@ std::shared_ptr<Model> decode_model(const stored::Index& index, std::string_view
   auto model = std::make_shared<Model>();
   model->file = file;
   model->region_flags = index.region_flags();
+  model->origin = index.origin()->str();
   for (const auto* weight : *index.weights()) {
     uint64_t offset = weight->offset();
     expect(offset <= data.size() && offset % kAlignment == 0, "a weight is out of place");

@@ -89,6 +89,9 @@ struct Plan {
   std::vector<Block> blocks;  ///< The first is the model's graph. Each lies after its user.
   uint64_t weight_bytes = 0;  ///< As packed on the device.
   uint64_t arena_bytes = 0;   ///< At the largest sizes, or the typical where they have no range.
+  // The builder's own notes, in JSON. A run needs neither.
+  std::string constraints;  ///< Which tactics were allowed.
+  std::string record;       ///< The times of all regions that were considered, and the choices.
 
   /// The value whose memory this one lies in.
   ValueId root(ValueId value) const {
@@ -118,6 +121,7 @@ struct Model {
 
   ir::Graph graph;
   uint32_t region_flags = 0;
+  std::string origin;  ///< In JSON, the options that made the graph from its ONNX file.
   std::vector<Weight> weights;
   std::shared_ptr<MappedFile> file;  ///< Where the weights lie, if the model was loaded.
 
