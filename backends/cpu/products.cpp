@@ -10,9 +10,9 @@ namespace {
 
 class ProductKernel : public Kernel {
  public:
-  uint64_t packed_size(uint32_t input) const override { return right_.packed_size(input); }
-  void pack(uint32_t /*input*/, const void* from, void* to) const override {
-    right_.pack(from, to);
+  sdk::Packing packing(uint32_t input) const override { return {right_.packed_size(input)}; }
+  void pack(uint32_t input, sdk::Weights from, void* to) const override {
+    right_.pack(from[input], to);
   }
 
   void plan(Schedule& schedule) const override {

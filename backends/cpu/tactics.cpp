@@ -35,8 +35,8 @@ class TwoPassKernel : public Kernel {
         first_(offer.make()),
         second_(region, {{front_->graph.outputs[0]}}) {}
 
-  uint64_t packed_size(uint32_t input) const override { return first_->packed_size(input); }
-  void pack(uint32_t input, const void* from, void* to) const override {
+  sdk::Packing packing(uint32_t input) const override { return first_->packing(input); }
+  void pack(uint32_t input, sdk::Weights from, void* to) const override {
     first_->pack(input, from, to);
   }
   void plan(Schedule& schedule) const override {

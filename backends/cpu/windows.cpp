@@ -128,11 +128,11 @@ class WindowKernel : public Kernel {
     });
   }
 
-  uint64_t packed_size(uint32_t input) const override {
-    return weights_ ? weights_->packed_size(input) : 0;
+  sdk::Packing packing(uint32_t input) const override {
+    return {weights_ ? weights_->packed_size(input) : 0};
   }
-  void pack(uint32_t /*input*/, const void* from, void* to) const override {
-    weights_->pack(from, to);
+  void pack(uint32_t input, sdk::Weights from, void* to) const override {
+    weights_->pack(from[input], to);
   }
 
   void plan(Schedule& schedule) const override {

@@ -247,14 +247,14 @@ void Recipe::finish() {
 
 std::string Recipe::code() const { return sdk::join_artifacts(artifacts_); }
 
-uint64_t Recipe::packed_size(uint32_t input) const {
-  auto packing = packings_.find(input);
-  return packing == packings_.end() ? 0 : packing->second.bytes;
+sdk::Packing Recipe::packing(uint32_t input) const {
+  auto found = packings_.find(input);
+  return {found == packings_.end() ? 0 : found->second.bytes};
 }
 
-void Recipe::pack(uint32_t input, const void* from, void* to) const {
-  std::memset(to, 0, packed_size(input));
-  packings_.at(input).fill(static_cast<const char*>(from), static_cast<char*>(to));
+void Recipe::pack(uint32_t input, sdk::Weights from, void* to) const {
+  std::memset(to, 0, packing(input).size);
+  packings_.at(input).fill(static_cast<const char*>(from[input]), static_cast<char*>(to));
 }
 
 std::unique_ptr<sdk::Prepared> Recipe::prepare(sdk::Stream& stream, Symbols symbols) const {

@@ -100,8 +100,8 @@ class Recipe : public sdk::Kernel {
   void finish();
 
   std::string code() const;
-  uint64_t packed_size(uint32_t input) const override;
-  void pack(uint32_t input, const void* from, void* to) const override;
+  sdk::Packing packing(uint32_t input) const override;
+  void pack(uint32_t input, sdk::Weights from, void* to) const override;
   std::unique_ptr<sdk::Prepared> prepare(sdk::Stream& stream, Symbols symbols) const override;
 
  private:

@@ -9,6 +9,8 @@
  * A region is a graph in the IR's binary form. Its inputs and its outputs are dense row-major
  * buffers that do not overlap, so a layout shows as a transpose at its edge. An input named
  * "constant" is a weight, which the kernel may repack. Its symbols are its own, numbered from 0.
+ * Its first output is its main result; only a region that joins layers has more. A kernel is
+ * launched unless all of its outputs are empty.
  */
 #ifndef TEMPRA_PLUGIN_H
 #define TEMPRA_PLUGIN_H
@@ -97,6 +99,15 @@ typedef struct tempra_region {
   int32_t threads; /* The host threads that a launch will be given. */
 } tempra_region;
 
+typedef struct tempra_packing {
+  size_t struct_size;
+  uint64_t size; /* Bytes, and not 0. */
+  /* Kernels share one copy where they give the same name and size to the same weight, and read the
+   * same others in the same order: their bytes must then be equal. Empty keeps a copy private. */
+  const char* name;
+  uint64_t reads; /* Bit i is set if the bytes also depend on constant input i. */
+} tempra_packing;
+
 enum { TEMPRA_COPY_TO_DEVICE, TEMPRA_COPY_TO_HOST, TEMPRA_COPY_ON_DEVICE };
 
 typedef struct tempra_launch {
@@ -152,10 +163,12 @@ typedef struct tempra_plugin {
   int (*load)(tempra_device* device, const tempra_region* region, const char* tactic,
               tempra_bytes code, tempra_kernel** kernel);
   void (*unload)(tempra_kernel* kernel);
-  /* Repacks a constant input on the host, for Tempra to upload and bind in its place. With `to`
-   * null it gives only the size, which is 0 where the kernel reads the input as it is. */
-  int (*pack)(const tempra_kernel* kernel, uint32_t input, const void* from, void* to,
-              uint64_t* size);
+  /* Emits how a constant input is repacked, or nothing where the kernel reads it as it is. */
+  int (*packing)(const tempra_kernel* kernel, uint32_t input,
+                 void (*emit)(void* user, const tempra_packing* packing), void* user);
+  /* Repacks it on the host, for Tempra to upload and bind in its place. `from` has an entry for
+   * each input: the weight's address for this one and for those that it reads. */
+  int (*pack)(const tempra_kernel* kernel, uint32_t input, const void* const* from, void* to);
   /* Fixes the symbols' values. The workspace must not shrink as they grow, if that can be had. */
   int (*prepare)(const tempra_kernel* kernel, tempra_stream* stream, const int64_t* symbols,
                  tempra_prepared** prepared, uint64_t* workspace);

@@ -35,7 +35,7 @@ ir::Graph widen(const ir::Graph& region) {
     if (!node.is(ir::Opcode::cast)) return std::nullopt;
     return {{into.cast(operands[0], wide(source.dtype(node.output())))}};
   };
-  builder.output(ir::inline_graph(builder, region, inputs, rule).at(0));
+  for (ir::ValueId output : ir::inline_graph(builder, region, inputs, rule)) builder.output(output);
   return std::move(builder).finish();
 }
 
@@ -75,11 +75,12 @@ class DriftFinder {
     ir::Ints own;
     for (int id : layer.symbols) own.push_back(symbols[id]);
     ir::Graph region = widen(ir::from_binary(plan_.kernels[layer.kernel].region));
-    Tensor result = reference::evaluate(region, inputs, own).at(0);
-    double error = relative_error(widen(read(layer.outputs[0])), result);
-    if (!(error <= report_.tolerance)) report_.first_drift = {layer.name, error};
-
-    expected_[layer.outputs[0]] = copy_to(result, {});  // It may lie in one of the inputs.
+    std::vector<Tensor> results = reference::evaluate(region, inputs, own);
+    for (size_t i = 0; i < results.size() && !report_.first_drift; ++i) {
+      double error = relative_error(widen(read(layer.outputs[i])), results[i]);
+      if (!(error <= report_.tolerance)) report_.first_drift = {layer.name, error};
+      expected_[layer.outputs[i]] = copy_to(results[i], {});  // It may lie in one of the inputs.
+    }
     for (plan::ValueId input : layer.inputs) {
       if (last_reader_[plan_.root(input)] == &layer) expected_.erase(plan_.root(input));
     }

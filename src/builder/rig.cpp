@@ -105,7 +105,7 @@ Rig::Trial::Trial(Bench& bench, std::shared_ptr<const device::Kernel> kernel,
       workspace_(bench.allocate(prepared_.workspace())) {}
 
 void Rig::Trial::launch(bool follows) const {
-  prepared_.launch(inputs_.data(), output_, workspace_.at(), follows ? kernel_.get() : nullptr, 1);
+  prepared_.launch(inputs_.data(), &output_, workspace_.at(), follows ? kernel_.get() : nullptr, 1);
 }
 
 Rig::Rig(Bench& bench, const Region& region)
@@ -145,11 +145,14 @@ std::unique_ptr<Rig::Trial> Rig::start(std::shared_ptr<const device::Kernel> ker
                                        const std::vector<Operand>& operands, tempra_buffer output) {
   std::unique_ptr<Trial> trial(new Trial(bench_, std::move(kernel), symbols));
   trial->output_ = output;
+  std::vector<int> weights;
+  for (const Operand& operand : operands) weights.push_back(operand.weight);
   for (size_t i = 0; i < operands.size(); ++i) {
     auto [weight, place] = operands[i];
     if (weight >= 0) {
-      place = trial->weights_.emplace_back(bench_.weights.packed(weight, *trial->kernel_, i))->at();
-      if (trial->kernel_->packed_size(i) == 0) plain_weights_[weight] = trial->weights_.back();
+      place =
+          trial->weights_.emplace_back(bench_.weights.packed(weights, *trial->kernel_, i))->at();
+      if (trial->kernel_->packing(i).size == 0) plain_weights_[weight] = trial->weights_.back();
     }
     trial->inputs_.push_back(place);
   }

@@ -125,15 +125,18 @@ Kernel::Kernel(Device& device, const tempra_region& region, const std::string& t
   handle_.reset(kernel);
 }
 
-uint64_t Kernel::packed_size(size_t input) const {
-  uint64_t size = 0;
-  device_.check(device_.api().pack(handle(), input, nullptr, nullptr, &size));
-  return size;
+Packing Kernel::packing(size_t input) const {
+  Packing packing;
+  auto emit = [](void* user, const tempra_packing* given) {
+    *static_cast<Packing*>(user) = {given->size, given->name != nullptr ? given->name : "",
+                                    given->reads};
+  };
+  device_.check(device_.api().packing(handle(), input, emit, &packing));
+  return packing;
 }
 
-void Kernel::pack(size_t input, const void* from, void* to) const {
-  uint64_t size = 0;
-  device_.check(device_.api().pack(handle(), input, from, to, &size));
+void Kernel::pack(size_t input, const void* const* from, void* to) const {
+  device_.check(device_.api().pack(handle(), input, from, to));
 }
 
 }  // namespace tempra::device

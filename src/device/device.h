@@ -80,6 +80,13 @@ class Device {
   std::set<const void*> tokens_;
 };
 
+/// How a kernel wants a constant input, as plugin.h describes it.
+struct Packing {
+  uint64_t size = 0;  ///< 0 where the kernel reads the input as it is.
+  std::string name;
+  uint64_t reads = 0;
+};
+
 /// A tactic's code, loaded for one region. Any number of streams may use it.
 class Kernel {
  public:
@@ -87,9 +94,9 @@ class Kernel {
          std::string_view code);
 
   const tempra_kernel* handle() const { return handle_.get(); }
-  /// 0 where the kernel reads this constant input as it is.
-  uint64_t packed_size(size_t input) const;
-  void pack(size_t input, const void* from, void* to) const;
+  Packing packing(size_t input) const;
+  /// `from` has each input's host address, where it is a weight.
+  void pack(size_t input, const void* const* from, void* to) const;
 
  private:
   Device& device_;

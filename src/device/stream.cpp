@@ -95,11 +95,11 @@ Prepared::Prepared(const Kernel& kernel, Stream& stream, std::span<const int64_t
   handle_.reset(prepared);
 }
 
-void Prepared::launch(const tempra_buffer* inputs, tempra_buffer output, tempra_buffer workspace,
-                      const Kernel* previous, uint32_t tag) const {
+void Prepared::launch(const tempra_buffer* inputs, const tempra_buffer* outputs,
+                      tempra_buffer workspace, const Kernel* previous, uint32_t tag) const {
   tempra_launch launch{sizeof launch,
                        inputs,
-                       &output,
+                       outputs,
                        workspace,
                        previous != nullptr ? previous->handle() : nullptr,
                        tag};

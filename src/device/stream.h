@@ -65,7 +65,7 @@ class Prepared {
 
   const Kernel& kernel() const { return kernel_; }
   uint64_t workspace() const { return workspace_; }
-  void launch(const tempra_buffer* inputs, tempra_buffer output, tempra_buffer workspace,
+  void launch(const tempra_buffer* inputs, const tempra_buffer* outputs, tempra_buffer workspace,
               const Kernel* previous, uint32_t tag) const;
 
  private:

@@ -23,7 +23,7 @@ class Validator {
   void run() {
     for (const Kernel& kernel : plan_.kernels) {
       regions_.push_back(ir::from_binary(kernel.region));
-      expect(regions_.back().outputs.size() == 1, "regions with one output");
+      expect(!regions_.back().outputs.empty(), "regions with an output");
     }
     for (const Value& value : plan_.values) check_value(value);
     const Block& main = check_block(0, 0);
@@ -96,7 +96,8 @@ class Validator {
 
   void check_launch(const Step& step) const {
     const ir::Graph& region = item(regions_, step.kernel, "kernels that exist");
-    expect(step.inputs.size() == region.inputs.size() && step.outputs.size() == 1 &&
+    expect(step.inputs.size() == region.inputs.size() &&
+               step.outputs.size() == region.outputs.size() &&
                step.symbols.size() == region.symbols->table.size(),
            "layers with their regions' operands");
     auto check = [&](ValueId outer, ir::ValueId inner) {
@@ -111,7 +112,7 @@ class Validator {
       expect((region.input_names[i] == "constant") == (value(step.inputs[i]).weight >= 0),
              "weights where regions have constants");
     }
-    check(step.outputs[0], region.outputs[0]);
+    for (size_t i = 0; i < step.outputs.size(); ++i) check(step.outputs[i], region.outputs[i]);
   }
 
   void check_bind(const Step& step) const {

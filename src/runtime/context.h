@@ -11,7 +11,7 @@
 
 namespace tempra::runtime {
 
-/// Sees each layer once it has run. `read` gives its inputs and its output.
+/// Sees each layer once it has run. `read` gives its inputs and its outputs.
 using Observer = std::function<void(const plan::Step& layer, const ir::Ints& symbols,
                                     const std::function<Tensor(ValueId)>& read)>;
 

@@ -46,10 +46,11 @@ void Engine::load_weights() {
   weights_.resize(program_.layers.size());
   run_in_parallel(weights_.size(), config::build_threads(), [&](size_t layer) {
     const plan::Step& step = *program_.layers[layer];
-    for (size_t i = 0; i < step.inputs.size(); ++i) {
-      int weight = plan_->values[step.inputs[i]].weight;
-      weights_[layer].push_back(weight < 0 ? nullptr
-                                           : store_->packed(weight, *kernels_[step.kernel], i));
+    std::vector<int> weights;
+    for (ValueId input : step.inputs) weights.push_back(plan_->values[input].weight);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      weights_[layer].push_back(
+          weights[i] < 0 ? nullptr : store_->packed(weights, *kernels_[step.kernel], i));
     }
   });
   auto keep_plain = [&](const std::vector<ValueId>& values, bool are_packed) {

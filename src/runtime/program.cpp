@@ -47,7 +47,7 @@ Program::Program(const plan::Model& model, const plan::Plan& plan) {
       if (step.kind == Kind::require) {
         segment.checks.push_back(&step);
       } else if (step.kind == Kind::launch) {
-        uses[step.outputs[0]] = {here, {position, position}};
+        for (ValueId output : step.outputs) uses[output] = {here, {position, position}};
         segment.layers.push_back(static_cast<int>(layers.size()));
         layers.push_back(&step);
       } else {
@@ -67,9 +67,10 @@ Program::Program(const plan::Model& model, const plan::Plan& plan) {
     for (const plan::Step* check : segment.checks) check->zero.collect_symbols(ids);
     for (int layer : segment.layers) {
       ids.insert(layers[layer]->symbols.begin(), layers[layer]->symbols.end());
-      ValueId output = layers[layer]->outputs[0];
-      (uses[output].escapes ? segment.results : segment.temporaries).push_back(output);
-      if (!uses[output].escapes) segment.lifetimes.push_back(uses[output].lifetime);
+      for (ValueId output : layers[layer]->outputs) {
+        (uses[output].escapes ? segment.results : segment.temporaries).push_back(output);
+        if (!uses[output].escapes) segment.lifetimes.push_back(uses[output].lifetime);
+      }
     }
     for (int i = 0; i < std::ssize(segment.layers); ++i) segment.lifetimes.push_back({i, i});
     segment.symbols.assign(ids.begin(), ids.end());

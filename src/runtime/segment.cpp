@@ -99,7 +99,9 @@ SegmentRunner::State& SegmentRunner::state_for(const Sizes& sizes) {
   const Engine& engine = frame_.engine;
   for (int index : segment_.layers) {
     const plan::Step& layer = *engine.program().layers[index];
-    for_layer(layer, [&] { sizes.shape(engine.plan().values[layer.outputs[0]].type); });
+    for (ValueId output : layer.outputs) {
+      for_layer(layer, [&] { sizes.shape(engine.plan().values[output].type); });
+    }
   }
   State& state = state_at(sizes.values());
   if (plain_) {
@@ -122,7 +124,7 @@ SegmentRunner::State SegmentRunner::make_state(const ir::Ints& symbols) {
   for (int index : segment_.layers) {
     const plan::Step& layer = *engine.program().layers[index];
     sizes.push_back(0);
-    if (bytes(layer.outputs[0]) == 0) continue;
+    if (std::none_of(layer.outputs.begin(), layer.outputs.end(), bytes)) continue;
     ir::Ints own;
     for (int id : layer.symbols) own.push_back(symbols[id]);
     for_layer(layer, [&] {
@@ -178,8 +180,9 @@ void SegmentRunner::launch(const State& state, const Call& call, const device::K
   for (size_t i = 0; i < layer.inputs.size(); ++i) {
     addresses_.push_back(weights[i] ? weights[i]->at() : frame_.place(layer.inputs[i]));
   }
+  for (ValueId output : layer.outputs) addresses_.push_back(frame_.place(output));
   for_layer(layer, [&] {
-    call.prepared->launch(addresses_.data(), frame_.place(layer.outputs[0]),
+    call.prepared->launch(addresses_.data(), addresses_.data() + layer.inputs.size(),
                           slot(state, call.workspace), previous, call.layer + 1);
   });
 }

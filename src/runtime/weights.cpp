@@ -1,6 +1,8 @@
 #include "runtime/weights.h"
 
-#include <cstring>
+#include <bit>
+
+#include "base/error.h"
 
 namespace tempra::runtime {
 
@@ -8,44 +10,67 @@ WeightStore::WeightStore(std::shared_ptr<const plan::Model> model, device::Devic
                          std::shared_ptr<device::Account> account)
     : model_(std::move(model)), account_(std::move(account)), stream_(device, 1) {}
 
-WeightStore::Resident WeightStore::plain(int weight) { return find({weight, nullptr, 0}, 0); }
-
-WeightStore::Resident WeightStore::packed(int weight, const device::Kernel& kernel, size_t input) {
-  uint64_t size = kernel.packed_size(input);
-  return size == 0 ? plain(weight) : find({weight, &kernel, input}, size);
+WeightStore::Form WeightStore::form(std::span<const int> weights, const device::Kernel& kernel,
+                                    size_t input) const {
+  device::Packing packing = kernel.packing(input);
+  if (packing.size == 0) return plain_form(weights[input]);
+  Form form{weights[input], packing.size, std::move(packing.name)};
+  for (uint64_t rest = packing.reads; rest != 0; rest &= rest - 1) {
+    auto other = static_cast<size_t>(std::countr_zero(rest));
+    if (other >= weights.size() || weights[other] < 0) {
+      fail(ErrorCode::device, "a kernel packs a weight with input {}, which is no weight", other);
+    }
+    form.others.push_back(weights[other]);
+  }
+  if (form.packing.empty()) {
+    form.owner = &kernel;
+    form.input = input;
+  }
+  return form;
 }
 
-WeightStore::Resident WeightStore::find(const Key& key, uint64_t packed_size) {
+WeightStore::Resident WeightStore::packed(std::span<const int> weights,
+                                          const device::Kernel& kernel, size_t input) {
+  Form wanted = form(weights, kernel, input);
+  if (wanted.is_plain()) return find(wanted, {});
+  return find(wanted, [&](void* to) {
+    std::vector<const void*> from;
+    for (int weight : weights) {
+      from.push_back(weight < 0 ? nullptr : model_->weights[weight].tensor.data());
+    }
+    kernel.pack(input, from.data(), to);
+  });
+}
+
+WeightStore::Resident WeightStore::find(const Form& form, const Pack& pack) {
   std::unique_lock lock(mutex_);
-  if (Resident found = resident_[key].lock()) return found;
+  if (Resident found = resident_[form].lock()) return found;
   lock.unlock();
-  Resident made = place(key, packed_size);
+  Resident made = place(form, pack);
   lock.lock();
-  if (Resident found = resident_[key].lock()) return found;
-  resident_[key] = made;
+  if (Resident found = resident_[form].lock()) return found;
+  resident_[form] = made;
   return made;
 }
 
-WeightStore::Resident WeightStore::place(const Key& key, uint64_t packed_size) {
-  auto [weight, kernel, input] = key;
-  const Tensor& tensor = model_->weights[weight].tensor;
+WeightStore::Resident WeightStore::place(const Form& form, const Pack& pack) {
+  const Tensor& tensor = model_->weights[form.weight].tensor;
   device::Allocator& allocator = device().allocator();
   bool host = device().shares_host_memory();
   auto start = reinterpret_cast<uintptr_t>(tensor.data());
-  if (host && kernel == nullptr && start != 0 && device().aligned(start) == start) {
+  if (host && !pack && start != 0 && device().aligned(start) == start) {
     return std::make_shared<device::Allocation>(
-        allocator.borrow(tensor.data(), tensor.byte_size(), account_, "weights"));
+        allocator.borrow(tensor.data(), form.bytes, account_, "weights"));
   }
-  uint64_t size = kernel != nullptr ? packed_size : tensor.byte_size();
-  auto memory = std::make_shared<device::Allocation>(allocator.allocate(size, account_, "weights"));
-  if (host && kernel != nullptr) {
-    kernel->pack(input, tensor.data(),
-                 static_cast<char*>(memory->at().handle) + memory->at().offset);
+  auto memory =
+      std::make_shared<device::Allocation>(allocator.allocate(form.bytes, account_, "weights"));
+  if (host && pack) {
+    pack(static_cast<char*>(memory->at().handle) + memory->at().offset);
   } else {
-    Tensor source = kernel != nullptr ? Tensor(DType::uint8, {static_cast<int64_t>(size)}) : tensor;
-    if (kernel != nullptr) kernel->pack(input, tensor.data(), source.data());
+    Tensor source = pack ? Tensor(DType::uint8, {static_cast<int64_t>(form.bytes)}) : tensor;
+    if (pack) pack(source.data());
     std::lock_guard lock(mutex_);
-    stream_.upload(memory->at(), source.data(), size);
+    stream_.upload(memory->at(), source.data(), form.bytes);
     stream_.synchronize();
   }
   if (model_->file) model_->file->release({tensor.data<const char>(), tensor.byte_size()});

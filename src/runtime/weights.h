@@ -1,9 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <tuple>
+#include <span>
+#include <string>
+#include <vector>
 
 #include "device/stream.h"
 #include "plan/plan.h"
@@ -16,6 +19,19 @@ class WeightStore {
  public:
   using Resident = std::shared_ptr<const device::Allocation>;
 
+  /// One way for a weight to lie on the device. Equal forms are one copy.
+  struct Form {
+    int weight = -1;
+    uint64_t bytes = 0;
+    std::string packing;                    ///< Empty if it is plain, or private to a kernel.
+    std::vector<int> others;                ///< The other weights that went into it.
+    const device::Kernel* owner = nullptr;  ///< Of a private packing, with its input.
+    size_t input = 0;
+
+    bool is_plain() const { return packing.empty() && owner == nullptr; }
+    auto operator<=>(const Form&) const = default;
+  };
+
   WeightStore(std::shared_ptr<const plan::Model> model, device::Device& device,
               std::shared_ptr<device::Account> account);
 
@@ -23,21 +39,26 @@ class WeightStore {
   device::Device& device() const { return stream_.device(); }
   const std::shared_ptr<device::Account>& account() const { return account_; }
 
-  Resident plain(int weight);
-  /// As `kernel` wants this input. Whoever holds the result must hold the kernel too.
-  Resident packed(int weight, const device::Kernel& kernel, size_t input);
+  Form plain_form(int weight) const { return {weight, model_->weights[weight].tensor.byte_size()}; }
+  /// The form in which `kernel` wants this input. `weights` has each input's weight, or -1.
+  Form form(std::span<const int> weights, const device::Kernel& kernel, size_t input) const;
+
+  Resident plain(int weight) { return find(plain_form(weight), {}); }
+  /// In its `form`. Whoever holds the result must hold the kernel too.
+  Resident packed(std::span<const int> weights, const device::Kernel& kernel, size_t input);
 
  private:
-  using Key = std::tuple<int, const device::Kernel*, size_t>;
+  /// Writes a form's bytes to host memory. A plain form has none.
+  using Pack = std::function<void(void* to)>;
 
-  Resident find(const Key& key, uint64_t packed_size);
-  Resident place(const Key& key, uint64_t packed_size);
+  Resident find(const Form& form, const Pack& pack);
+  Resident place(const Form& form, const Pack& pack);
 
   std::shared_ptr<const plan::Model> model_;
   std::shared_ptr<device::Account> account_;
   std::mutex mutex_;
   device::Stream stream_;
-  std::map<Key, std::weak_ptr<const device::Allocation>> resident_;
+  std::map<Form, std::weak_ptr<const device::Allocation>> resident_;
 };
 
 }  // namespace tempra::runtime

@@ -174,11 +174,17 @@ void add_kernels(tempra_plugin& table) {
     });
   };
   table.unload = destroy;
-  table.pack = [](const tempra_kernel* kernel, uint32_t input, const void* from, void* to,
-                  uint64_t* size) {
+  table.packing = [](const tempra_kernel* kernel, uint32_t input,
+                     void (*emit)(void*, const tempra_packing*), void* user) {
     return guarded([&] {
-      *size = get(kernel).kernel->packed_size(input);
-      if (to != nullptr && *size > 0) get(kernel).kernel->pack(input, from, to);
+      Packing packing = get(kernel).kernel->packing(input);
+      tempra_packing entry{sizeof entry, packing.size, packing.name.c_str(), packing.reads};
+      if (packing.size > 0) emit(user, &entry);
+    });
+  };
+  table.pack = [](const tempra_kernel* kernel, uint32_t input, const void* const* from, void* to) {
+    return guarded([&] {
+      get(kernel).kernel->pack(input, {from, get(kernel).region.graph.inputs.size()}, to);
     });
   };
   table.prepare = [](const tempra_kernel* kernel, tempra_stream* stream, const int64_t* symbols,

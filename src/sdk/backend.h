@@ -74,10 +74,18 @@ struct Prepared : Interface {
   virtual void launch(const tempra_launch& launch) = 0;
 };
 
+struct Packing {
+  uint64_t size = 0;  ///< 0 where the kernel reads the constant input as it is.
+  std::string name;
+  uint64_t reads = 0;
+};
+
+/// The host address of each of a region's inputs that a packing may read.
+using Weights = std::span<const void* const>;
+
 struct Kernel : Interface {
-  /// 0 where the kernel reads this constant input as it is.
-  virtual uint64_t packed_size(uint32_t /*input*/) const { return 0; }
-  virtual void pack(uint32_t /*input*/, const void* /*from*/, void* /*to*/) const {}
+  virtual Packing packing(uint32_t /*input*/) const { return {}; }
+  virtual void pack(uint32_t /*input*/, Weights /*from*/, void* /*to*/) const {}
   virtual std::unique_ptr<Prepared> prepare(Stream& stream,
                                             std::span<const int64_t> symbols) const = 0;
 };

@@ -135,15 +135,25 @@ class TacticsTest : public testing::Test {
   }
 
   /// An input's bytes as the kernel wants them.
-  std::string pack(const tempra_kernel* kernel, uint32_t index, const Tensor& input) const {
-    uint64_t size = 0;
-    if (is_weight(index)) device_->check(api_->pack(kernel, index, input.data(), nullptr, &size));
+  std::string pack(const tempra_kernel* kernel, uint32_t index,
+                   const std::vector<Tensor>& inputs) const {
+    const Tensor& input = inputs[index];
+    tempra_packing packing{};
+    auto keep = [](void* to, const tempra_packing* given) {
+      *static_cast<tempra_packing*>(to) = *given;
+    };
+    if (is_weight(index)) device_->check(api_->packing(kernel, index, keep, &packing));
+    uint64_t size = packing.size;
     if (size == 0) return {input.data<char>(), input.byte_size()};
     const std::string guard(256, '\xff');
     Tensor packed(DType::uint8, {static_cast<int64_t>(size + guard.size())});
     char* bytes = packed.data<char>();
     std::fill_n(bytes, packed.size(), guard[0]);
-    device_->check(api_->pack(kernel, index, input.data(), bytes, &size));
+    std::vector<const void*> from(inputs.size());  // Only those that it owns up to reading.
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (i == index || (i < 64 && (packing.reads >> i & 1) != 0)) from[i] = inputs[i].data();
+    }
+    device_->check(api_->pack(kernel, index, from.data(), bytes));
     require(std::string_view(bytes + size, guard.size()) == guard, "pack wrote past its size");
     return {bytes, size};
   }
@@ -163,7 +173,7 @@ class TacticsTest : public testing::Test {
     std::deque<GuardedBuffer> inputs;
     std::vector<tempra_buffer> bound;
     for (uint32_t i = 0; i < trial.inputs.size(); ++i) {
-      contents.push_back(pack(kernel, i, trial.inputs[i]));
+      contents.push_back(pack(kernel, i, trial.inputs));
       bound.push_back(inputs.emplace_back(stream, contents.back(), !is_weight(i)).get());
     }
     GuardedBuffer output(stream, std::string(trial.expected.byte_size(), '\xff'));

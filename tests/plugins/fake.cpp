@@ -23,6 +23,11 @@ using Work = std::function<void()>;
 
 Counts& counts() { return tempra_fake_state()->counts; }
 
+bool overlap(const Tensor& a, const Tensor& b) {
+  return a.size() > 0 && b.size() > 0 && a.data<char>() < b.data<char>() + b.byte_size() &&
+         b.data<char>() < a.data<char>() + a.byte_size();
+}
+
 /// Live allocations. Work that strays outside them, or outlives them, fails.
 class Memory {
  public:
@@ -157,13 +162,15 @@ struct Prepared : sdk::Prepared {
       fail(ErrorCode::device, "{} was captured", tactic.name);
     }
     std::vector<tempra_buffer> inputs(launch.inputs, launch.inputs + region.graph.inputs.size());
+    std::vector<tempra_buffer> outputs(launch.outputs,
+                                       launch.outputs + region.graph.outputs.size());
     bool after_another = std::exchange(stream.last, this) != this && launch.previous != nullptr;
-    stream.push([this, alive = std::weak_ptr(life), inputs, output = launch.outputs[0],
-                 workspace = launch.workspace, tag = launch.tag, after_another] {
+    stream.push([this, alive = std::weak_ptr(life), inputs, outputs, workspace = launch.workspace,
+                 tag = launch.tag, after_another] {
       if (alive.expired()) fail(ErrorCode::device, "a launch outlived its kernel");
       stream.queue->clock += tactic.time_us + (after_another ? tactic.after_another_us : 0);
       std::memset(stream.memory.at(workspace, tactic.workspace), 0xff, tactic.workspace);
-      run(inputs, output, tag);
+      run(inputs, outputs, tag);
     });
   }
 
@@ -174,17 +181,26 @@ struct Prepared : sdk::Prepared {
     return Tensor::view(data, type.dtype, shape);
   }
 
-  void run(const std::vector<tempra_buffer>& buffers, tempra_buffer place, uint32_t tag) const {
-    Tensor output = view(region.graph.outputs[0], place);
-    if (output.size() == 0) fail(ErrorCode::device, "a launch has nothing to do");
+  void run(const std::vector<tempra_buffer>& buffers, const std::vector<tempra_buffer>& places,
+           uint32_t tag) const {
+    std::vector<Tensor> outputs;
+    auto view_apart = [&](ir::ValueId value, tempra_buffer buffer) {
+      Tensor tensor = view(value, buffer);
+      for (const Tensor& output : outputs) {
+        if (overlap(tensor, output)) fail(ErrorCode::device, "an operand overlaps an output");
+      }
+      return tensor;
+    };
+    for (size_t i = 0; i < places.size(); ++i) {
+      outputs.push_back(view_apart(region.graph.outputs[i], places[i]));
+    }
+    if (std::all_of(outputs.begin(), outputs.end(), [](auto& each) { return each.size() == 0; })) {
+      fail(ErrorCode::device, "a launch has nothing to do");
+    }
     std::vector<Tensor> inputs;
     for (size_t i = 0; i < buffers.size(); ++i) {
-      Tensor input = view(region.graph.inputs[i], buffers[i]);
+      Tensor input = view_apart(region.graph.inputs[i], buffers[i]);
       char* bytes = input.data<char>();
-      if (input.size() > 0 && bytes < output.data<char>() + output.byte_size() &&
-          output.data<char>() < bytes + input.byte_size()) {
-        fail(ErrorCode::device, "an input overlaps the output");
-      }
       if (reinterpret_cast<uintptr_t>(bytes) % 16 != 0) fail(ErrorCode::device, "misaligned");
       if (tactic.packs && region.is_constant(region.graph.inputs[i])) {
         Tensor plain(input.dtype(), input.shape());
@@ -195,14 +211,17 @@ struct Prepared : sdk::Prepared {
     }
     if (tactic.flaw == Tactic::writes_nothing) return;
     try {
-      Tensor result = reference::evaluate(region.graph, inputs, symbols).at(0);
-      std::memcpy(output.data(), result.data(), output.byte_size());
+      std::vector<Tensor> results = reference::evaluate(region.graph, inputs, symbols);
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        std::copy_n(results[i].data<char>(), outputs[i].byte_size(), outputs[i].data<char>());
+      }
     } catch (const Error& error) {
       if (std::strstr(error.what(), "index") == nullptr) throw;
       stream.queue->fault = tag;
-      std::memset(output.data(), 0, output.byte_size());
+      for (Tensor& output : outputs) std::fill_n(output.data<char>(), output.byte_size(), 0);
     }
-    if (tactic.flaw == Tactic::wrong_at_the_end) set_double(output, output.size() - 1, 1000);
+    Tensor& last = outputs.back();
+    if (tactic.flaw == Tactic::wrong_at_the_end) set_double(last, last.size() - 1, 1000);
   }
 
   const sdk::Region& region;
@@ -215,14 +234,15 @@ struct Prepared : sdk::Prepared {
 struct Kernel : sdk::Kernel {
   Kernel(const sdk::Region& region, Tactic tactic) : region(region), tactic(std::move(tactic)) {}
 
-  uint64_t packed_size(uint32_t input) const override {
+  sdk::Packing packing(uint32_t input) const override {
+    if (!tactic.packs) return {};
     const ir::Type& type = region.graph.type(region.graph.inputs[input]);
-    return tactic.packs ? type.size().value() * dtype_size(type.dtype) : 0;
+    return {type.size().value() * dtype_size(type.dtype), tactic.packing, tactic.reads};
   }
 
-  void pack(uint32_t input, const void* from, void* to) const override {
-    const auto* bytes = static_cast<const char*>(from);
-    std::reverse_copy(bytes, bytes + packed_size(input), static_cast<char*>(to));
+  void pack(uint32_t input, sdk::Weights from, void* to) const override {
+    const auto* bytes = static_cast<const char*>(from[input]);
+    std::reverse_copy(bytes, bytes + packing(input).size, static_cast<char*>(to));
   }
 
   std::unique_ptr<sdk::Prepared> prepare(sdk::Stream& stream,

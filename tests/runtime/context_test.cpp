@@ -1,6 +1,8 @@
 #include <cstring>
 #include <random>
 
+#include "ir/binary.h"
+#include "ir/text.h"
 #include "plugins/harness.h"
 
 namespace tempra::test {
@@ -247,6 +249,57 @@ TEST_F(Graphs, ContextsShareTheWeightsAndTheLimit) {
   error_of(ErrorCode::out_of_memory, [&] { Context second(built.engine); });
   TensorMap inputs = inputs_for(built);
   expect_right(built, inputs, first.run(inputs));
+}
+
+TEST_F(Graphs, KernelsShareAWeightThatTheyPackAlike) {
+  const char* two_readers = R"(graph(%x: float32[3,16], %z: float32[5,16]) {
+    %w = constant() value=float32[16,16]{...}
+    %a = matmul(%x, %w)  %b = matmul(%z, %w)  return %a, %b })";
+  for (auto [first, second, copies] :
+       {std::tuple("", "", 2u), {"reversed", "reversed", 1u}, {"reversed", "other", 2u}}) {
+    fake.offer = [names = std::pair(first, second)](const ir::Graph& region) {
+      bool few = region.shape(region.outputs[0])[0] == 3;
+      return std::vector<fake::Tactic>{
+          {.name = "only", .packs = true, .packing = few ? names.first : names.second}};
+    };
+    Built built = build(two_readers);
+    EXPECT_EQ(built.plan().weight_bytes, copies * 16 * 16 * 4);
+    expect_runs_right(built);
+  }
+}
+
+TEST_F(Graphs, APackingIsSharedOnlyWhereItReadsTheSameWeights) {
+  const char* two_biases = R"(graph(%x: float32[3,16], %z: float32[3,16]) {
+    %w = constant() value=float32[16,16]{...}
+    %p = constant() value=float32[16]{...}  %q = constant() value=float32[16]{...}
+    %p2 = broadcast(%p) shape=[3,16]  %q2 = broadcast(%q) shape=[3,16]
+    %a = matmul(%x, %w)  %c = add(%a, %p2)  %b = matmul(%z, %w)  %d = add(%b, %q2)
+    return %c, %d })";
+  for (auto [reads, copies] : {std::pair(0b000u, 1u), {0b100u, 2u}}) {
+    fake::Tactic only{.name = "only", .packs = true, .packing = "reversed", .reads = reads};
+    fake.offer = [=](const ir::Graph&) { return std::vector{only}; };
+    EXPECT_EQ(build(two_biases).plan().weight_bytes, copies * 1024 + 2 * 256);
+  }
+}
+
+TEST_F(Graphs, ALayerMayHaveSeveralOutputs) {
+  const std::string head = R"(symbol s0 0 3 9 symbol s1 0 2 9
+    graph(%x: float32[s0,4], %z: float32[s1,4]) { %a = exp(%x)  %b = softmax(%z) )";
+  Built built = build(head + "%c = softmax(%b)  %d = softmax(%c)  return %a, %d }");
+  ASSERT_THAT(built.layers(), ElementsAre("exp", "softmax", "softmax", "softmax"));
+  plan::Plan plan = built.plan();
+  std::vector<plan::Step>& steps = plan.blocks[0].steps;
+  plan.kernels[steps[0].kernel].region = ir::to_binary(ir::parse_text(head + "return %a, %b }"));
+  steps[0].inputs.push_back(steps[1].inputs[0]);
+  steps[0].symbols = {0, 1};
+  EXPECT_THAT(error_of(ErrorCode::invalid_engine, [&] { plan::validate(*built.file.model, plan); }),
+              HasSubstr("operands"));
+  steps[0].outputs.push_back(steps[1].outputs[0]);
+  steps.erase(steps.begin() + 1);
+  Built joined = start({built.file.model, {std::make_shared<plan::Plan>(plan)}});
+  for (const ir::Ints& sizes : {ir::Ints{3, 2}, {0, 9}, {9, 0}, {0, 0}}) {
+    expect_runs_right(joined, sizes);
+  }
 }
 
 TEST(Arena, KeepsLiveBuffersApartInLittleRoom) {

@@ -257,16 +257,16 @@ class ProductKernel : public Kernel {
         primitive_(generate(choice_.get())),
         reorder_(make_reorder()) {}
 
-  uint64_t packed_size(uint32_t input) const override {
+  sdk::Packing packing(uint32_t input) const override {
     bool packs = graph_.inputs[input] == weights_view_.buffer;
-    return packs ? dnnl().memory_desc_get_size(layout(dnnl_query_weights_md)) : 0;
+    return {packs ? dnnl().memory_desc_get_size(layout(dnnl_query_weights_md)) : 0};
   }
 
-  void pack(uint32_t /*input*/, const void* from, void* to) const override {
+  void pack(uint32_t input, sdk::Weights from, void* to) const override {
     Call call(reorder_.get(), nullptr, 1);
     call.add(DNNL_ARG_FROM, problem_.weights.describe().get());
     call.add(DNNL_ARG_TO, layout(dnnl_query_weights_md));
-    call.bind(DNNL_ARG_FROM, static_cast<const float*>(from) + weights_view_.offset.value());
+    call.bind(DNNL_ARG_FROM, static_cast<const float*>(from[input]) + weights_view_.offset.value());
     call.bind(DNNL_ARG_TO, to);
     call.run();
   }
