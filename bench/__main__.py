@@ -1,4 +1,4 @@
-"""python -m bench {gpu,cpu,report}"""
+"""python -m bench {gpu,shapes,cpu,report}"""
 
 import argparse
 import signal
@@ -7,55 +7,101 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from bench import cpu, gpu, report, suite
+from bench import chart, cpu, gpu, report, results, suite
 
 
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
     add = common.add_argument
-    add("--cases", nargs="+", default=[], metavar="CASE", help="such as bert-b1, bert or b1")
     add("--json", type=Path, metavar="FILE", help="write the results there after each case")
     add("--exporter", choices=["dynamo", "legacy"], default="dynamo")
-    add("--profile", action="store_true", help="print each layer's tactic and time")
     add("--work", type=Path, metavar="DIR", help="keep the exported models there, and reuse them")
+
+    cases = argparse.ArgumentParser(add_help=False)
+    add = cases.add_argument
+    add(
+        "--cases",
+        nargs="+",
+        default=[],
+        metavar="CASE",
+        help="such as bert-b1, bert, b1 or suite; or a model outside the suite, as "
+        "torchvision:NAME, timm:NAME or transformers:MODEL_TYPE",
+    )
+    add("--profile", action="store_true", help="print each layer's tactic and time")
+
+    on_gpu = argparse.ArgumentParser(add_help=False)
+    add = on_gpu.add_argument
+    add("--tactics", type=Path, metavar="POLICY.json", help="for every build")
+    add("--timeout", type=float, default=300, metavar="S", help="for each step of a case")
 
     parser = argparse.ArgumentParser("python -m bench", description="Time Tempra and its peers.")
     commands = parser.add_subparsers(dest="command", required=True)
-    add = commands.add_parser("gpu", parents=[common], help="against PyTorch").add_argument
-    add("--precision", choices=list(suite.TOLERANCES), default="fp16")
+    add = commands.add_parser(
+        "gpu", parents=[common, cases, on_gpu], help="against PyTorch"
+    ).add_argument
+    add(
+        "--precision",
+        nargs="+",
+        default=["fp16"],
+        metavar="P",
+        help="fp16, tf32 or fp32; for some of the cases, such as tf32:b32 or fp32:b32:suite",
+    )
+    add(
+        "--also",
+        nargs="+",
+        default=[],
+        choices=["startup", "host", "shapes"],
+        help="for the suite's cases, at their first precision: a warm build and a first answer, "
+        "or runs on host arrays; or what the shapes command measures",
+    )
     add("--no-peers", action="store_true", help="time no peer but eager PyTorch")
-    add("--timeout", type=float, default=240, metavar="S", help="for each step of a case")
-    add = commands.add_parser("cpu", parents=[common], help="against ONNX Runtime").add_argument
+    shapes = commands.add_parser(
+        "shapes", parents=[common, on_gpu], help="one engine for many shapes against fixed ones"
+    )
+    shapes.add_argument("--precision", nargs=1, choices=list(suite.TOLERANCES), default=["fp16"])
+    shapes.set_defaults(also=["shapes"], no_peers=True)
+    add = commands.add_parser(
+        "cpu", parents=[common, cases], help="against ONNX Runtime"
+    ).add_argument
     add("--threads", type=int, nargs="+", metavar="N", help="default: one, then all cores")
     add("--timeout", type=float, default=1800, metavar="S", help="for each case")
     add = commands.add_parser("report", help="merge JSON results into tables").add_argument
     add("files", type=Path, nargs="+", metavar="FILE")
+    add("--chart", type=Path, metavar="FILE.svg", help="draw the GPU suite's fp16 ratios there")
+    add(
+        "--peaks",
+        type=float,
+        nargs=2,
+        metavar=("TFLOP/S", "TB/S"),
+        help="the GPU's measured fp16 and memory rates, for the floor; known for an H100",
+    )
     return parser
 
 
 def _measure(cases: list[suite.Case], options: argparse.Namespace) -> list[suite.Row]:
     import tempra
 
-    kind = "cuda" if options.command == "gpu" else "cpu"
+    kind = "cpu" if options.command == "cpu" else "cuda"
     if not any(device["kind"] == kind for device in tempra.devices()):
         sys.exit(f"bench: Tempra finds no {kind} device; `tempra devices` says why")
+
+    if kind == "cuda" and options.tactics:
+        options.tactics.read_bytes()  # A missing file is told now, not minutes later.
 
     rows: list[suite.Row] = []
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
-    run = gpu.run if options.command == "gpu" else cpu.run
+    run = cpu.run if kind == "cpu" else gpu.run
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         options.work = options.work or Path(scratch)
-        with closing(run(cases, options, Path(scratch))) as results:
-            for row in results:
-                if not rows:
-                    print(report.header(options.command), file=sys.stderr)
-                print(report.line(row), file=sys.stderr, flush=True)
+        with closing(run(cases, options, Path(scratch))) as finished:
+            for row in finished:
+                print(report.progress(row), file=sys.stderr, flush=True)
                 if "profile" in row:
                     print(report.profile(row), end="\n\n", flush=True)
                 rows.append(row)
                 if options.json:
-                    report.save(rows, options.json)
+                    results.save(rows, options.json)
     return rows
 
 
@@ -65,14 +111,20 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the workers are ended too.
     try:
         if options.command == "report":
-            rows = report.load(options.files)
+            if options.peaks and not all(peak > 0 for peak in options.peaks):
+                raise ValueError("--peaks takes two positive numbers")
+            rows = results.load(options.files)
+            if options.chart:
+                results.write(chart.draw(rows), options.chart)
+        elif options.command == "shapes":
+            rows = _measure([], options)
         else:
             batches = gpu.BATCHES if options.command == "gpu" else cpu.BATCHES
             rows = _measure(suite.select_cases(options.cases, batches), options)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    print(report.tables(rows))
-    return 0 if all(map(report.passed, rows)) else 1
+    print(report.tables(rows, getattr(options, "peaks", None)))
+    return 0 if all(map(results.complete, rows)) else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """GPU peers that are timed where they are installed. This code has not been run: the reference
 machine has neither TensorRT nor ONNX Runtime's CUDA provider.
 
-Each function takes the ONNX file, PyTorch tensors and a stream, and returns what launches a run.
+Each function takes the ONNX file, PyTorch tensors, a stream and the precision, and returns what
+launches a run.
 """
 
 import importlib.util
@@ -12,7 +13,9 @@ from typing import Any
 Launch = Callable[[], object]
 
 
-def _tensorrt(path: Path, inputs: dict[str, Any], output: Any, stream: Any, fp16: bool) -> Launch:
+def _tensorrt(
+    path: Path, inputs: dict[str, Any], output: Any, stream: Any, precision: str
+) -> Launch:
     import tensorrt
     import torch
 
@@ -23,8 +26,9 @@ def _tensorrt(path: Path, inputs: dict[str, Any], output: Any, stream: Any, fp16
     if not parser.parse_from_file(str(path)):
         raise RuntimeError(str(parser.get_error(0)))
     config = builder.create_builder_config()
-    config.clear_flag(tensorrt.BuilderFlag.TF32)
-    if fp16:
+    if precision != "tf32":
+        config.clear_flag(tensorrt.BuilderFlag.TF32)
+    if precision == "fp16":
         config.set_flag(tensorrt.BuilderFlag.FP16)
     runtime = tensorrt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(network, config))
@@ -39,7 +43,7 @@ def _tensorrt(path: Path, inputs: dict[str, Any], output: Any, stream: Any, fp16
 
 
 def _onnxruntime(
-    path: Path, inputs: dict[str, Any], output: Any, stream: Any, fp16: bool
+    path: Path, inputs: dict[str, Any], output: Any, stream: Any, precision: str
 ) -> Launch:
     import onnx
     import onnxruntime
@@ -47,9 +51,13 @@ def _onnxruntime(
 
     onnxruntime.disable_telemetry_events()
     model = onnx.load(path)
-    if fp16:
+    if precision == "fp16":
         model = convert_float_to_float16(model, keep_io_types=True)
-    provider = {"user_compute_stream": stream.cuda_stream, "enable_cuda_graph": 1, "use_tf32": 0}
+    provider = {
+        "user_compute_stream": stream.cuda_stream,
+        "enable_cuda_graph": 1,
+        "use_tf32": int(precision == "tf32"),
+    }
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), providers=[("CUDAExecutionProvider", provider)]
     )

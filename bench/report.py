@@ -1,113 +1,228 @@
-"""Results as Markdown tables and JSON files."""
+"""Results as Markdown tables."""
 
-import json
-import statistics
-from collections import defaultdict
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+from bench import results
 from bench.suite import TOLERANCES, Row
 
-# The peers with a column of their own. Any other is listed at the end of its row.
+# The peers with a column of their own. Any other is listed under the table.
 PEERS = {
-    "gpu": {"eager": "Eager graph", "compile": "torch.compile"},
+    "gpu": {"eager": "Eager graph", "compile": "`torch.compile`"},
     "cpu": {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"},
+}
+# Measured fp16 TFLOP/s, and TB/s from memory.
+PEAKS = {"NVIDIA H100 80GB HBM3": (798.0, 3.0)}
+MIB = 2**20
+
+Peaks = Sequence[float] | None
+Cells = list[tuple[str, str]]  # Each with the title of its column.
+
+
+def _get(source: Any, *keys: str) -> Any:
+    for key in keys:
+        source = (source or {}).get(key)
+    return source
+
+
+def _number(value: float | None, decimals: int) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"
+
+
+def _quotient(a: float | None, b: float | None, decimals: int = 2) -> str:
+    return _number(a / b if a is not None and b else None, decimals)
+
+
+def _error(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value * 1e3:.1f}e-3" if 1e-4 <= value < 1e-2 else f"{value:.1e}"
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.split())[:300].replace("|", "/").replace("<", "&lt;")
+
+
+def _table(lines: list[Cells]) -> str:
+    titles = [title for title, _ in lines[0]]
+    head = ["| " + " | ".join(titles) + " |", "|---|" + "--:|" * (len(titles) - 1)]
+    body = ["| " + " | ".join(_plain(cell) for _, cell in line) + " |" for line in lines]
+    return "\n".join(head + body)
+
+
+def _case(row: Row) -> Cells:
+    model, batch = results.model_and_batch(row)
+    return [("Model", model), ("Batch", batch)]
+
+
+def floor_ms(row: Row, peaks: Peaks = None) -> float | None:
+    """The larger of the operations' time and the weights' time, at the GPU's peak rates."""
+    peaks = peaks or PEAKS.get(row.get("hardware", ""))
+    operations, weights = _get(row, "work", "operations"), _get(row, "work", "weights_read")
+    if not peaks or operations is None or row["precision"] != "fp16":
+        return None
+    return float(max(operations / peaks[0], 2 * weights / peaks[1])) / 1e9
+
+
+def _gpu_speed(row: Row, peaks: Peaks) -> Cells:
+    floor = floor_ms(row, peaks)
+    floors = [("Floor", _number(floor, 3)), ("Time / floor", _quotient(row.get("ms"), floor, 1))]
+    return [
+        *_case(row),
+        ("Tempra", _number(row.get("ms"), 3)),
+        *(
+            (title, _number(_get(row, "peers", name, "ms"), 3))
+            for name, title in PEERS["gpu"].items()
+        ),
+        ("Ratio", _number(results.ratio(row), 2)),
+        *(floors if row["precision"] == "fp16" else []),
+        ("Error", _error(row.get("error"))),
+        ("Build, s", _number(row.get("build_s"), 1)),
+    ]
+
+
+def _cpu_speed(row: Row) -> Cells:
+    cells = [*_case(row), ("Threads", str(row["threads"])), ("Tempra", _number(row.get("ms"), 1))]
+    for name, title in PEERS["cpu"].items():
+        peer = _get(row, "peers", name)
+        cells += [(title, _number(_get(peer, "ms"), 1)), ("Ratio", _number(_get(peer, "ratio"), 2))]
+    return [*cells, ("Error", _error(row.get("error")))]
+
+
+def _memory(row: Row) -> Cells:
+    def lowest(key: str) -> float | None:
+        found = [_get(peer, "memory", key) for peer in row.get("peers", {}).values()]
+        return min((value for value in found if value is not None), default=None)
+
+    own = row["memory"]
+    return [
+        *_case(row),
+        ("Weights, MiB", _quotient(own["weights"], MIB, 1)),
+        ("Arena", _quotient(own["arena"], MIB, 1)),
+        ("Tempra's peak", _quotient(own["peak"], MIB, 1)),
+        ("PyTorch's peak", _quotient(lowest("peak"), MIB, 1)),
+        ("Share", _quotient(own["peak"], lowest("peak"))),
+        ("Tempra, by the driver", _quotient(own["driver"], MIB, 0)),
+        ("PyTorch, by the driver", _quotient(lowest("driver"), MIB, 0)),
+        ("Host time of a call, µs", _number(row.get("host_us"), 1)),
+    ]
+
+
+def _startup(row: Row) -> Cells:
+    answers = {True: "yes", False: "no", None: "-"}
+    return [
+        *_case(row),
+        ("Cold build, s", _number(row.get("build_s"), 1)),
+        ("Warm build, s", _number(_get(row, "warm_build", "s"), 1)),
+        ("Same bytes", answers[_get(row, "warm_build", "identical")]),
+        ("Timed anew", answers[_get(row, "warm_build", "cache_changed")]),
+        ("File, MiB", _quotient(row.get("file_bytes"), MIB, 1)),
+        ("File / weights", _quotient(row.get("file_bytes"), _get(row, "memory", "weights"))),
+        ("First answer, s", _number(_get(row, "first_answer", "s"), 2)),
+    ]
+
+
+def _host_arrays(row: Row) -> Cells:
+    cells = [*_case(row), ("On the device", _number(row.get("ms"), 3))]
+    for kind in ("pageable", "pinned"):
+        cells += [
+            (f"{kind.title()}: copies alone", _number(_get(row, kind, "copies_ms"), 3)),
+            ("One at a time", _number(_get(row, kind, "alone_ms"), 3)),
+            ("In flight", _number(_get(row, kind, "in_flight_ms"), 3)),
+        ]
+    return cells
+
+
+# The further tables of a GPU run, each for the rows that have its key.
+_EXTRAS: dict[str, Callable[[Row], Cells]] = {
+    "memory": _memory,
+    "warm_build": _startup,
+    "pageable": _host_arrays,
 }
 
 
-def passed(row: Row) -> bool:
-    return "failure" not in row and row["error"] <= TOLERANCES[row["precision"]]
-
-
-def ratio(row: Row) -> float | None:
-    """How many times faster than its best peer Tempra ran. None where the case does not count."""
-    ratios = [peer["ratio"] for peer in row.get("peers", {}).values() if "ratio" in peer]
-    return min(ratios) if ratios and passed(row) else None
-
-
-def _cells(cells: list[str], notes: str) -> str:
-    columns = [cells[0].ljust(19), *(cell.rjust(13) for cell in cells[1:4])]
-    return "| " + " | ".join([*columns, *(cell.rjust(7) for cell in cells[4:]), notes]) + " |"
-
-
-def header(suite: str) -> str:
-    titles = ["Case", "Tempra, ms", *PEERS[suite].values(), "Ratio", "Error", "Build s", "Layers"]
-    return _cells(titles, "Notes") + "\n|---|" + "--:|" * (len(titles) - 1) + "---|"
-
-
-def line(row: Row) -> str:
-    def number(source: Row, key: str, spec: str) -> str:
-        return "-" if source.get(key) is None else format(source[key], spec)
-
-    peers = row.get("peers", {})
-    notes = []
-    if "failure" in row:
-        notes.append(f"FAILED: {row['failure']}")
-    elif not passed(row):
-        notes.append(f"FAILED: the error is above {TOLERANCES[row['precision']]:g}")
-    for name, peer in peers.items():
-        if "failure" in peer:
-            notes.append(f"{name} failed: {peer['failure']}")
-            continue
-        if name not in PEERS[row["suite"]]:
-            notes.append(f"{name} {peer['ms']:.3f} ms")
-        if peer["error"] > TOLERANCES[row["precision"]]:
-            notes.append(f"{name}'s error is {peer['error']:.1e}")
-    cells = [
-        row["case"] + (f" t{row['threads']}" if "threads" in row else ""),
-        number(row, "ms", ".3f"),
-        *(number(peers.get(name, {}), "ms", ".3f") for name in PEERS[row["suite"]]),
-        number({"ratio": ratio(row)}, "ratio", ".2f"),
-        number(row, "error", ".1e"),
-        number(row, "build_s", ".1f"),
-        number(row, "layers", "d"),
+def _shapes(row: Row) -> Iterator[str]:
+    if "range" in row:
+        yield f"BERT-base for {row['range']}, built in {row['build_s']:.1f} s."
+    lines = [
+        [
+            ("Shape", shape),
+            ("One engine", _number(ranged.get("ms"), 3)),
+            ("Fixed shape", _number(_get(row, "fixed", shape, "ms"), 3)),
+            ("Time / fixed", _quotient(ranged.get("ms"), _get(row, "fixed", shape, "ms"))),
+            ("Error", _error(ranged.get("error"))),
+        ]
+        for shape, ranged in row.get("ranged", {}).items()
     ]
-    return _cells(cells, " ".join("; ".join(notes).split())[:300].replace("|", "/"))
+    cycles = [
+        [
+            ("Shapes", shapes),
+            ("In turn", _number(cycle.get("ms"), 3)),
+            ("Each repeated", _number(cycle.get("repeating_ms"), 3)),
+            ("Time / repeated", _quotient(cycle.get("ms"), cycle.get("repeating_ms"))),
+        ]
+        for shapes, cycle in row.get("cycles", {}).items()
+    ]
+    yield from map(_table, filter(None, [lines, cycles]))
 
 
-def profile(row: Row) -> str:
-    lines = [f"{row['case']}: microseconds by layer"]
-    for layer in row["profile"]:
-        lines.append(f"{layer['time_us']:10.1f}  {layer['tactic']}  {layer['name']}")
-    return "\n".join(lines)
+def _notes(row: Row) -> Iterator[str]:
+    tolerance = TOLERANCES[row["precision"]]
+    yield from (f"FAILED: {fault}" for fault in results.faults(row, tolerance))
+    for name, peer in row.get("peers", {}).items():
+        yield from results.faults(peer, tolerance, f"{name}: ")
+        if "ms" in peer and name not in PEERS[row["suite"]]:
+            yield f"{name} took {peer['ms']:.3f} ms"
 
 
 def _summary(rows: list[Row]) -> str:
-    ratios = [value for value in map(ratio, rows) if value is not None]
+    ratios = results.ratios(rows)
     if not ratios:
         return "No case counts."
     text = (
         f"Geometric mean of {len(ratios)} of {len(rows)} cases: "
-        f"{statistics.geometric_mean(ratios):.3f} times the best peer's speed."
+        f"{results.mean_ratio(rows):.3f} times the best peer's speed. "
+        f"The lowest is {min(ratios):.2f}."
     )
     for name, title in PEERS[rows[0]["suite"]].items():
-        missing = sum("ms" not in row["peers"].get(name, {}) for row in rows if ratio(row))
+        missing = sum(not _get(row, "peers", name, "ms") for row in rows if results.ratio(row))
         if missing:
             text += f" {title} was not timed in {missing} of them."
     return text
 
 
-def tables(rows: list[Row]) -> str:
-    """One table for each suite, precision, exporter and hardware. A case's last row wins."""
-    known = {row["suite"]: row["hardware"] for row in rows if "hardware" in row}
-    groups: dict[str, dict[tuple[str, int], Row]] = defaultdict(dict)
-    for row in rows:
-        hardware = row.get("hardware", known.get(row["suite"], row["suite"]))
-        title = f"{hardware}, {row['precision']}, {row['exporter']} exporter"
-        groups[title][row["case"], row.get("threads", 0)] = row
+def _section(rows: list[Row], peaks: Peaks) -> Iterator[str]:
+    if rows[0]["suite"] == "shapes":
+        yield from _shapes(rows[0])
+    else:
+        gpu = rows[0]["suite"] == "gpu"
+        yield _table([_gpu_speed(row, peaks) if gpu else _cpu_speed(row) for row in rows])
+        yield _summary(rows)
+    for key, cells in _EXTRAS.items():
+        if lines := [cells(row) for row in rows if key in row]:
+            yield _table(lines)
+    if notes := [_plain(f"- {row['case']}: {note}") for row in rows for note in _notes(row)]:
+        yield "\n".join(notes)
+
+
+def tables(rows: list[Row], peaks: Peaks = None) -> str:
+    """Times are in milliseconds unless a column says otherwise."""
     parts = []
-    for title, group in groups.items():
-        members = list(group.values())
+    for title, members in results.grouped(rows).items():
         versions = sorted({row["versions"] for row in members if "versions" in row})
-        table = "\n".join([header(members[0]["suite"]), *map(line, members)])
-        parts += [", ".join([title, *versions]), table, _summary(members)]
+        parts += [_plain(", ".join([title, *versions])), *_section(members, peaks)]
     return "\n\n".join(parts)
 
 
-def save(rows: list[Row], path: Path) -> None:
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps(rows, indent=1) + "\n")
-    partial.replace(path)
+def progress(row: Row) -> str:
+    figures = [f"{row['ms']:.3f} ms"] if "ms" in row else []
+    if ratio := results.ratio(row):
+        figures.append(f"{ratio:.2f} times the best peer's speed")
+    return f"{row['case']}: " + ("; ".join([*figures, *map(_plain, _notes(row))]) or "done")
 
 
-def load(paths: list[Path]) -> list[Row]:
-    return [row for path in paths for row in json.loads(path.read_text())]
+def profile(row: Row) -> str:
+    lines = [f"{row['case']} in {row['precision']}: microseconds by layer"]
+    for layer in row["profile"]:
+        lines.append(f"{layer['time_us']:10.1f}  {layer['tactic']}  {layer['name']}")
+    return "\n".join(lines)

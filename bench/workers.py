@@ -27,11 +27,31 @@ def _serve(connection: Connection, job: Job, arguments: tuple[Any, ...]) -> None
     with contextlib.suppress(EOFError, BrokenPipeError):
         while connection.recv():
             try:
-                result = next(steps)
+                result = next(steps, None)
             except Exception as error:
                 traceback.print_exc()
                 result = {"failure": f"{type(error).__name__}: {error}"}
             connection.send(result)
+
+
+def attempt(action: Callable[..., Row | None], *arguments: Any, limit_s: float = 0) -> Row:
+    """One measurement within a job. If it fails, it is reported as such and the job goes on."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError("timed out; see --timeout")
+
+    if limit_s:
+        signal.signal(signal.SIGALRM, give_up)
+        signal.setitimer(signal.ITIMER_REAL, limit_s, 1)  # Again, if a library swallows it.
+    try:
+        try:
+            return action(*arguments) or {}
+        finally:
+            if limit_s:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+    except Exception as error:
+        traceback.print_exc()
+        return {"failure": f"{type(error).__name__}: {error}"}
 
 
 class Worker:
@@ -45,12 +65,25 @@ class Worker:
         self._process.start()
         child.close()
         self._closed = False
+        self._started = 0
+        self._ended = False
+
+    @property
+    def running(self) -> bool:
+        return not self._ended and "failure" not in self.row
 
     def start_step(self) -> None:
-        with contextlib.suppress(OSError):  # finish_step reports a dead process.
+        """Lets the job take one more step, after any that it is taking."""
+        self._started += 1
+        with contextlib.suppress(OSError):  # finish_steps reports a dead process.
             self._connection.send(True)
 
-    def finish_step(self, deadline: float) -> None:
+    def finish_steps(self, deadline: float) -> None:
+        while self._started and self.running:
+            self._started -= 1
+            self._finish_step(deadline)
+
+    def _finish_step(self, deadline: float) -> None:
         try:
             while not self._connection.poll(0.2):
                 if not self._process.is_alive():
@@ -58,7 +91,9 @@ class Worker:
                 if time.monotonic() > deadline:
                     self.row["failure"] = "timed out; see --timeout"
                     return
-            self.row.update(self._connection.recv())
+            result = self._connection.recv()
+            self._ended = result is None
+            self.row.update(result or {})
         except (EOFError, OSError):
             self._process.join(5)
             self.row["failure"] = f"the process ended with status {self._process.exitcode}"
@@ -76,11 +111,17 @@ class Worker:
 
 def step(workers: list[Worker], timeout: float) -> None:
     """Runs the next step of all `workers` side by side, less those that have failed."""
-    running = [worker for worker in workers if "failure" not in worker.row]
+    running = [worker for worker in workers if worker.running]
     deadline = time.monotonic() + timeout
     for worker in running:
         worker.start_step()
     for worker in running:
-        worker.finish_step(deadline)
-        if "failure" in worker.row:
+        worker.finish_steps(deadline)
+        if not worker.running:
             worker.close()
+
+
+def finish(worker: Worker, timeout: float) -> None:
+    """Runs all the steps that are left. The timeout is for each."""
+    while worker.running:
+        step([worker], timeout)

@@ -2,10 +2,11 @@
 
 import os
 import time
+from xml.etree import ElementTree
 
 import pytest
 
-from bench import report, suite, workers
+from bench import chart, report, results, suite, workers
 
 
 def job(fault):
@@ -36,6 +37,24 @@ def test_workers_fail_alone():
     ]
 
 
+def test_steps_may_be_started_ahead_and_a_job_run_to_its_end():
+    ahead, whole = (workers.Worker({}, job, None) for _ in range(2))
+    try:
+        ahead.start_step()
+        workers.step([ahead], timeout=600)
+        workers.finish(whole, timeout=600)
+    finally:
+        ahead.close()
+        whole.close()
+    assert ahead.row == whole.row == {"first": True, "second": True}
+
+
+def test_an_attempt_that_fails_or_overruns_is_reported():
+    assert workers.attempt(dict, {"ms": 1}) == {"ms": 1}
+    assert "ZeroDivisionError" in workers.attempt(divmod, 1, 0)["failure"]
+    assert "timed out" in workers.attempt(time.sleep, 3600, limit_s=0.01)["failure"]
+
+
 def row(case, error=1e-3, **ratios):
     peers = {name: {"ms": value, "ratio": value, "error": 0} for name, value in ratios.items()}
     common = {"suite": "gpu", "precision": "fp16", "exporter": "dynamo", "ms": 1.0}
@@ -53,7 +72,7 @@ def test_the_mean_takes_the_best_peer_and_the_last_run_of_accurate_cases():
         ]
     )
     assert "2 of 4 cases: 4.000 times" in text
-    assert "torch.compile was not timed in 1" in text
+    assert "`torch.compile` was not timed in 1" in text
     assert text.count("FAILED") == 2
 
 
@@ -63,3 +82,51 @@ def test_cases_are_chosen_by_model_batch_or_both():
     assert len(suite.select_cases(["b1"], (1, 32))) == 6
     with pytest.raises(ValueError, match="bert-b8"):
         suite.select_cases(["bert-b8"], (1, 32))
+
+
+def test_outside_models_are_chosen_by_name_and_precisions_by_case():
+    cases = suite.select_cases(["suite", "timm:a_b0", "transformers:x-v2-b32"], (1, 32))
+    names = [case.name for case in cases[12:]]
+    assert names == ["timm:a_b0-b1", "timm:a_b0-b32", "transformers:x-v2-b32"]
+    with pytest.raises(ValueError, match="no case matches"):
+        suite.select_cases(["timm:../a"], (1, 32))
+
+    runs = suite.select_precisions(["fp16", "tf32:b32", "fp32:b32:suite"], cases)
+    assert [precision for _, precision in runs] == ["fp16"] * 15 + ["tf32"] * 8 + ["fp32"] * 6
+    for wrong in ("fp8", "fp16:b7"):
+        with pytest.raises(ValueError, match=wrong):
+            suite.select_precisions([wrong], cases)
+
+
+def test_outside_models_have_their_own_mean():
+    text = report.tables([row("bert-b1", eager=2), row("timm:a-b1", eager=3)])
+    assert "1 of 1 cases: 2.000" in text
+    assert "1 of 1 cases: 3.000" in text
+
+
+def test_the_floor_is_the_larger_of_operations_and_weights():
+    def floor(operations, weights):
+        work = {"operations": operations, "weights_read": weights}
+        return report.floor_ms({**row("a"), "work": work}, (100, 2))
+
+    assert floor(3e11, 1e9) == pytest.approx(3)
+    assert floor(3e11, 5e9) == pytest.approx(5)
+
+
+def test_a_failed_extra_is_told_and_the_case_still_counts():
+    found = {**row("bert-b1", eager=2), "warm_build": {"failure": "no"}, "pinned": {"error": 1}}
+    text = report.tables([found])
+    assert "FAILED: warm_build: no" in text
+    assert "FAILED: pinned: the error is 1.0e+00" in text
+    assert results.ratio(found) == 2
+    assert not results.complete(found)
+
+
+def test_the_chart_has_a_bar_for_each_case_that_counts_and_keeps_text_as_text():
+    rows = [row("<a>&-b1", eager=1.5), row("vit-b1", eager=3), row("c-b1", error=1, eager=9)]
+    svg = ElementTree.fromstring(chart.draw(rows))
+    short, long = (float(bar.get("width")) for bar in svg.findall("{*}rect"))
+    assert long == pytest.approx(2 * short)
+    assert {"<a>&, batch 1", "does not count"} <= {text.text for text in svg.findall("{*}text")}
+    with pytest.raises(ValueError, match="no fp16"):
+        chart.draw(rows[2:])
