@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=["fp16"],
         metavar="P",
-        help="fp16, tf32 or fp32; for some of the cases, such as tf32:b32 or fp32:b32:suite",
+        help="fp16, tf32 or fp32; for some of the cases, such as tf32:b32:suite or fp16:outside",
     )
     add(
         "--also",

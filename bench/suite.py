@@ -37,9 +37,8 @@ class Case:
         return f"{self.model}-b{self.batch}"
 
     def matches(self, pattern: str) -> bool:
-        if pattern == "suite":
-            return self.model in MODELS
-        return pattern in (self.name, self.model, f"b{self.batch}")
+        group = "suite" if self.model in MODELS else "outside"
+        return pattern in (self.name, self.model, f"b{self.batch}", group)
 
     def onnx_path(self, folder: Path, exporter: str) -> Path:
         return folder / f"{self.name.replace(':', '-')}-{exporter}.onnx"

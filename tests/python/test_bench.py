@@ -91,8 +91,8 @@ def test_outside_models_are_chosen_by_name_and_precisions_by_case():
     with pytest.raises(ValueError, match="no case matches"):
         suite.select_cases(["timm:../a"], (1, 32))
 
-    runs = suite.select_precisions(["fp16", "tf32:b32", "fp32:b32:suite"], cases)
-    assert [precision for _, precision in runs] == ["fp16"] * 15 + ["tf32"] * 8 + ["fp32"] * 6
+    runs = suite.select_precisions(["fp16:outside", "tf32:b32", "fp32:b32:suite"], cases)
+    assert [precision for _, precision in runs] == ["fp16"] * 3 + ["tf32"] * 8 + ["fp32"] * 6
     for wrong in ("fp8", "fp16:b7"):
         with pytest.raises(ValueError, match=wrong):
             suite.select_precisions([wrong], cases)
