@@ -22,22 +22,22 @@ class Joiner {
 
   /// For each step, the windows that end with it and that the device claims.
   std::vector<std::vector<Window>> find_windows(const plan::Block& block) {
-    std::map<ValueId, size_t> last_use;
+    last_use_.clear();
     for (size_t i = 0; i < block.steps.size(); ++i) {
-      for (ValueId input : block.steps[i].inputs) last_use[plan_.root(input)] = i;
+      for (ValueId input : block.steps[i].inputs) last_use_[plan_.root(input)] = i;
     }
-    for (ValueId output : block.outputs) last_use[plan_.root(output)] = block.steps.size();
+    for (ValueId output : block.outputs) last_use_[plan_.root(output)] = block.steps.size();
 
     auto most = static_cast<size_t>(regions_.device().info().max_layers);
     std::vector<std::vector<Window>> windows(block.steps.size());
     for (size_t last = 0; last < block.steps.size(); ++last) {
       if (block.steps[last].kind != Step::Kind::launch) continue;
+      std::set<ValueId> read;
       for (size_t first = last; first-- > 0 && last - first < most;) {
+        for (ValueId input : block.steps[first + 1].inputs) read.insert(plan_.root(input));
         const Step& step = block.steps[first];
-        if (step.kind != Step::Kind::launch) break;
-        auto use = last_use.find(step.outputs[0]);
-        if (use == last_use.end() || use->second > last) break;
-        auto joined = join(std::span(block.steps).subspan(first, last - first + 1));
+        if (step.kind != Step::Kind::launch || !read.contains(step.outputs[0])) break;
+        auto joined = join(std::span(block.steps).subspan(first, last - first + 1), last);
         if (joined) windows[last].push_back({first, std::move(*joined)});
       }
     }
@@ -45,7 +45,8 @@ class Joiner {
   }
 
  private:
-  std::optional<Step> join(std::span<const Step> steps) {
+  /// What a step makes is a further output if it is read after the place `last`.
+  std::optional<Step> join(std::span<const Step> steps, size_t last) {
     Step joined{Step::Kind::launch, steps[0].name + " .. " + steps.back().name};
     joined.outputs = steps.back().outputs;
     ir::Builder builder(model_.graph.symbols);
@@ -72,7 +73,13 @@ class Joiner {
       }
       known[step.outputs[0]] = splice(builder, regions_[step.kernel].graph, arguments, [&](int id) {
         return model_.graph.symbols->dim(step.symbols[id]);
-      });
+      })[0];
+      if (&step == &steps.back()) {
+        part.output = 0;
+      } else if (last_use_.at(step.outputs[0]) > last) {
+        part.output = static_cast<int>(joined.outputs.size());
+        joined.outputs.push_back(step.outputs[0]);
+      }
       parts.push_back(std::move(part));
       places[step.outputs[0]] = -static_cast<int>(parts.size());
       for (const std::string& node : step.nodes) {
@@ -82,7 +89,7 @@ class Joiner {
       }
     }
     if (std::ssize(joined.inputs) > 2 * kMostRegionInputs) return std::nullopt;
-    builder.output(known[joined.outputs[0]]);
+    for (ValueId output : joined.outputs) builder.output(known[output]);
     Use use = regions_.add(std::move(builder).finish(), std::move(weights), joined.name);
     Region& region = regions_[use.region];
     if (!region.has_more_than_fallbacks()) return std::nullopt;
@@ -111,6 +118,7 @@ class Joiner {
   const plan::Plan& plan_;
   const plan::Model& model_;
   RegionTable& regions_;
+  std::map<ValueId, size_t> last_use_;  // In the present block.
 };
 
 void take_cheapest_cover(plan::Block& block, const std::vector<std::vector<Window>>& windows,

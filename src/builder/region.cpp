@@ -111,7 +111,7 @@ ir::Graph renumber(const ir::Graph& graph, std::vector<int>& symbols) {
     inputs.push_back(
         builder.input({type.dtype, substituted(type.shape, symbol)}, graph.input_names[i]));
   }
-  builder.output(splice(builder, graph, inputs, symbol));
+  for (ValueId output : splice(builder, graph, inputs, symbol)) builder.output(output);
   return std::move(builder).finish();
 }
 
@@ -141,8 +141,9 @@ bool is_alias(const ir::Graph& graph) {
   return graph.type(graph.inputs[0]).size() == graph.type(graph.outputs[0]).size();
 }
 
-ValueId splice(ir::Builder& builder, const ir::Graph& graph, const std::vector<ValueId>& arguments,
-               const std::function<Dim(int)>& symbol) {
+std::vector<ValueId> splice(ir::Builder& builder, const ir::Graph& graph,
+                            const std::vector<ValueId>& arguments,
+                            const std::function<Dim(int)>& symbol) {
   auto rule = [&](ir::Builder& into, const ir::Graph&, const ir::Node& node,
                   const std::vector<ValueId>& inputs) {
     ir::Attributes attributes = node.attributes;
@@ -151,7 +152,7 @@ ValueId splice(ir::Builder& builder, const ir::Graph& graph, const std::vector<V
     }
     return std::optional(std::vector{add_node(into, node, inputs, std::move(attributes))});
   };
-  return ir::inline_graph(builder, graph, arguments, rule).at(0);
+  return ir::inline_graph(builder, graph, arguments, rule);
 }
 
 bool Region::viable() const {
@@ -180,7 +181,7 @@ std::string Region::summary() const {
   }
   auto type = [&](ValueId value) { return graph.type(value).text(); };
   return fmt::format("{}: {} -> {}", names.empty() ? "copy" : join(names, " "),
-                     join(graph.inputs, ", ", type), type(graph.outputs[0]));
+                     join(graph.inputs, ", ", type), join(graph.outputs, ", ", type));
 }
 
 std::string Region::failures() const {

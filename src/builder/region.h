@@ -34,10 +34,10 @@ Piece extract(const ir::Graph& graph, ir::ValueId root, const ValueTest& stored,
 /// Whether the graph's output has the bytes of its one input.
 bool is_alias(const ir::Graph& graph);
 
-/// Adds the nodes of `graph` to `builder`, with each symbol replaced, and gives its one output.
-ir::ValueId splice(ir::Builder& builder, const ir::Graph& graph,
-                   const std::vector<ir::ValueId>& arguments,
-                   const std::function<Dim(int id)>& symbol);
+/// Adds the nodes of `graph` to `builder`, with each symbol replaced, and gives its outputs.
+std::vector<ir::ValueId> splice(ir::Builder& builder, const ir::Graph& graph,
+                                const std::vector<ir::ValueId>& arguments,
+                                const std::function<Dim(int id)>& symbol);
 
 /// One of a region's tactics, and what is known of it so far.
 struct Option {
@@ -57,6 +57,7 @@ struct Part {
   std::vector<int> symbols;  ///< The joined region's symbol for each of its own.
   /// Places in the list of the joined region's inputs followed by its parts' outputs.
   std::vector<int> inputs;
+  int output = -1;  ///< Its place among the joined region's outputs, if it is one.
 };
 
 struct Region {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "base/dtype.h"
 #include "base/error.h"
@@ -49,6 +50,43 @@ Tensor saturated(const Tensor& tensor) {
         std::clamp(from_float16(tensor.data<uint16_t>()[i]), -65504.f, 65504.f);
   }
   return result;
+}
+
+/// The runs of elements that stand for one output.
+struct Sampling {
+  DType dtype;
+  int64_t element;
+  int64_t total;
+  int64_t runs;
+  int64_t length;
+
+  Sampling(const Region& region, ir::ValueId output)
+      : dtype(region.graph.dtype(output)),
+        element(static_cast<int64_t>(dtype_size(dtype))),
+        total(static_cast<int64_t>(bytes_of(region, output)) / element),
+        runs(total <= kSampleRuns * kSampleLength ? 1 : kSampleRuns),
+        length(runs == 1 ? total : kSampleLength) {}
+
+  int64_t start(int64_t run) const {
+    return run == 0 ? 0 : (total - length) * run / (runs - 1) * element;
+  }
+};
+
+std::optional<std::string> difference(const Tensor& found, const Tensor& expected, double allowed) {
+  if (is_float(found.dtype())) {
+    double error = relative_error(saturated(found), saturated(expected));
+    if (error <= allowed) return std::nullopt;
+    return fmt::format("by a relative error of {:.1e}, where {:.0e} is allowed", error, allowed);
+  }
+  // Rounding can tip a comparison, or a tie, about as often as it is large.
+  int64_t different = 0;
+  size_t size = dtype_size(found.dtype());
+  for (size_t offset = 0; offset < found.byte_size(); offset += size) {
+    different +=
+        std::memcmp(found.data<char>() + offset, expected.data<char>() + offset, size) != 0;
+  }
+  if (different <= std::llround(allowed * static_cast<double>(found.size()))) return std::nullopt;
+  return fmt::format("in {} of {} elements", different, found.size());
 }
 
 }  // namespace
@@ -105,14 +143,15 @@ Rig::Trial::Trial(Bench& bench, std::shared_ptr<const device::Kernel> kernel,
       workspace_(bench.allocate(prepared_.workspace())) {}
 
 void Rig::Trial::launch(bool follows) const {
-  prepared_.launch(inputs_.data(), &output_, workspace_.at(), follows ? kernel_.get() : nullptr, 1);
+  prepared_.launch(inputs_.data(), outputs_.data(), workspace_.at(),
+                   follows ? kernel_.get() : nullptr, 1);
 }
 
 Rig::Rig(Bench& bench, const Region& region)
-    : bench_(bench),
-      region_(region),
-      symbols_(region.graph.symbols->typical()),
-      output_(bench.allocate(bytes_of(region, region.graph.outputs[0]))) {
+    : bench_(bench), region_(region), symbols_(region.graph.symbols->typical()) {
+  for (ir::ValueId output : region.graph.outputs) {
+    outputs_.push_back(bench.allocate(bytes_of(region, output)));
+  }
   std::map<DType, uint64_t> used;
   for (size_t i = 0; i < region.graph.inputs.size(); ++i) {
     Operand& operand = operands_.emplace_back(Operand{region.weights[i]});
@@ -137,14 +176,17 @@ Rig::~Rig() {
 }
 
 std::unique_ptr<Rig::Trial> Rig::start(std::shared_ptr<const device::Kernel> kernel) {
-  return start(std::move(kernel), symbols_, operands_, output_.at());
+  std::vector<tempra_buffer> outputs;
+  for (const device::Allocation& output : outputs_) outputs.push_back(output.at());
+  return start(std::move(kernel), symbols_, operands_, std::move(outputs));
 }
 
 std::unique_ptr<Rig::Trial> Rig::start(std::shared_ptr<const device::Kernel> kernel,
                                        const ir::Ints& symbols,
-                                       const std::vector<Operand>& operands, tempra_buffer output) {
+                                       const std::vector<Operand>& operands,
+                                       std::vector<tempra_buffer> outputs) {
   std::unique_ptr<Trial> trial(new Trial(bench_, std::move(kernel), symbols));
-  trial->output_ = output;
+  trial->outputs_ = std::move(outputs);
   std::vector<int> weights;
   for (const Operand& operand : operands) weights.push_back(operand.weight);
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -152,7 +194,9 @@ std::unique_ptr<Rig::Trial> Rig::start(std::shared_ptr<const device::Kernel> ker
     if (weight >= 0) {
       place =
           trial->weights_.emplace_back(bench_.weights.packed(weights, *trial->kernel_, i))->at();
-      if (trial->kernel_->packing(i).size == 0) plain_weights_[weight] = trial->weights_.back();
+      if (bench_.weights.form(weights, *trial->kernel_, i).owner == nullptr) {
+        shared_weights_.insert(trial->weights_.back());
+      }
     }
     trial->inputs_.push_back(place);
   }
@@ -164,27 +208,26 @@ Tensor Rig::sample(const Trial& trial) {
 }
 
 Tensor Rig::sample(const std::function<void()>& launch) {
-  ir::ValueId output = region_.graph.outputs[0];
-  DType dtype = region_.graph.dtype(output);
-  auto element = static_cast<int64_t>(dtype_size(dtype));
-  auto total = static_cast<int64_t>(bytes_of(region_, output)) / element;
-  int64_t runs = total <= kSampleRuns * kSampleLength ? 1 : kSampleRuns;
-  int64_t length = runs == 1 ? total : kSampleLength;
-  auto place = [&](int64_t run) {
-    return output_.at(run == 0 ? 0 : (total - length) * run / (runs - 1) * element);
-  };
-  Tensor poison(dtype, {length});
-  std::memset(poison.data(), 0xff, poison.byte_size());
-  Tensor result(dtype, {runs * length});
+  std::vector<std::pair<tempra_buffer, int64_t>> runs;
+  int64_t total = 0;
+  int64_t longest = 0;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    Sampling sampling(region_, region_.graph.outputs[i]);
+    int64_t size = sampling.length * sampling.element;
+    for (int64_t run = 0; run < sampling.runs; ++run) {
+      runs.emplace_back(outputs_[i].at(sampling.start(run)), size);
+    }
+    total += sampling.runs * size;
+    longest = std::max(longest, size);
+  }
+  std::string poison(longest, '\xff');
+  Tensor result(DType::uint8, {total});
   device::Stream& stream = bench_.stream;
   try {
-    for (int64_t run = 0; run < runs; ++run) {
-      stream.upload(place(run), poison.data(), poison.byte_size());
-    }
+    for (auto [place, size] : runs) stream.upload(place, poison.data(), size);
     launch();
-    for (int64_t run = 0; run < runs; ++run) {
-      stream.download(result.data<char>() + run * length * element, place(run), poison.byte_size());
-    }
+    char* to = result.data<char>();
+    for (auto [place, size] : runs) stream.download(std::exchange(to, to + size), place, size);
     stream.synchronize();
   } catch (...) {
     stream.drain();
@@ -204,11 +247,12 @@ Tensor Rig::sample_parts(RegionTable& regions) {
     std::vector<Operand> operands;
     for (int place : part.inputs) operands.push_back(places[place]);
     uint64_t size = bytes_of(inner, inner.graph.outputs[0]);
-    bool last = &part == &region_.parts.back();
-    places.push_back({-1, last ? output_.at() : between.emplace_back(bench_.allocate(size)).at()});
+    const device::Allocation& memory =
+        part.output >= 0 ? outputs_[part.output] : between.emplace_back(bench_.allocate(size));
+    places.push_back({-1, memory.at()});
     if (size == 0) continue;
     trials.push_back(
-        start(inner.options[inner.winner].kernel, symbols, operands, places.back().place));
+        start(inner.options[inner.winner].kernel, symbols, operands, {places.back().place}));
   }
   return sample([&] {
     for (const auto& trial : trials) trial->launch(false);
@@ -221,20 +265,18 @@ std::optional<std::string> disagreement(const Region& region, bool tf32, const T
   for (const ir::Value& value : region.graph.values) {
     allowed = std::max(allowed, tolerance(value.type.dtype, tf32));
   }
-  if (is_float(found.dtype())) {
-    double error = relative_error(saturated(found), saturated(expected));
-    if (error <= allowed) return std::nullopt;
-    return fmt::format("by a relative error of {:.1e}, where {:.0e} is allowed", error, allowed);
+  size_t offset = 0;
+  for (ir::ValueId output : region.graph.outputs) {
+    Sampling sampling(region, output);
+    auto part = [&](const Tensor& bytes) {
+      Tensor elements(sampling.dtype, {sampling.runs * sampling.length});
+      std::copy_n(bytes.data<char>() + offset, elements.byte_size(), elements.data<char>());
+      return elements;
+    };
+    if (auto why = difference(part(found), part(expected), allowed)) return why;
+    offset += sampling.runs * sampling.length * sampling.element;
   }
-  // Rounding can tip a comparison, or a tie, about as often as it is large.
-  int64_t different = 0;
-  size_t size = dtype_size(found.dtype());
-  for (size_t offset = 0; offset < found.byte_size(); offset += size) {
-    different +=
-        std::memcmp(found.data<char>() + offset, expected.data<char>() + offset, size) != 0;
-  }
-  if (different <= std::llround(allowed * static_cast<double>(found.size()))) return std::nullopt;
-  return fmt::format("in {} of {} elements", different, found.size());
+  return std::nullopt;
 }
 
 }  // namespace tempra::builder

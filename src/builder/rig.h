@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "builder/region.h"
 #include "device/timer.h"
@@ -30,7 +31,7 @@ class Bench {
 /// Whether the region can run at its typical sizes, and has work to do there.
 bool can_be_timed(const Region& region);
 
-/// A region's inputs and output at its typical sizes.
+/// A region's inputs and outputs at its typical sizes.
 class Rig {
  public:
   /// A kernel ready to launch.
@@ -53,7 +54,7 @@ class Rig {
     device::Allocation workspace_;
     std::vector<runtime::WeightStore::Resident> weights_;
     std::vector<tempra_buffer> inputs_;
-    tempra_buffer output_{};
+    std::vector<tempra_buffer> outputs_;
   };
 
   /// The bench must be stocked for the region.
@@ -63,7 +64,8 @@ class Rig {
   ~Rig();
 
   std::unique_ptr<Trial> start(std::shared_ptr<const device::Kernel> kernel);
-  /// Elements from all over the output of a fresh launch. Any that it leaves unwritten show.
+  /// The bytes of elements from all over each output of a fresh launch. Any that it leaves
+  /// unwritten show.
   Tensor sample(const Trial& trial);
   /// The same elements, from a joined region's parts run one by one. They need loaded winners.
   Tensor sample_parts(RegionTable& regions);
@@ -77,7 +79,7 @@ class Rig {
 
   std::unique_ptr<Trial> start(std::shared_ptr<const device::Kernel> kernel,
                                const ir::Ints& symbols, const std::vector<Operand>& operands,
-                               tempra_buffer output);
+                               std::vector<tempra_buffer> outputs);
   Tensor sample(const std::function<void()>& launch);
 
   Bench& bench_;
@@ -85,11 +87,11 @@ class Rig {
   ir::Ints symbols_;
   std::vector<Operand> operands_;
   std::vector<device::Allocation> own_inputs_;
-  std::map<int, runtime::WeightStore::Resident> plain_weights_;  // So that trials share uploads.
-  device::Allocation output_;
+  std::set<runtime::WeightStore::Resident> shared_weights_;  // So that trials share uploads.
+  std::vector<device::Allocation> outputs_;
 };
 
-/// Why two samples of the region's output disagree, or nothing.
+/// Why two samples of the region's outputs disagree, or nothing.
 std::optional<std::string> disagreement(const Region& region, bool tf32, const Tensor& found,
                                         const Tensor& expected);
 

@@ -198,7 +198,7 @@ TEST_F(Joins, TheCheapestCoverWins) {
               ElementsAre("matmul matmul", "softmax matmul", "matmul"));
   EXPECT_THAT(
       layers({.name = "two", .time_us = 19}, {.name = "three", .time_us = 15, .packs = true}),
-      ElementsAre("matmul matmul softmax", "matmul", "matmul"));
+      ElementsAre("matmul matmul softmax", "matmul matmul"));  // The last has both outputs.
   EXPECT_EQ(layers({"two", 21}, {"three", 31}).size(), 5u);
 }
 
