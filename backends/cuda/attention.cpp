@@ -149,7 +149,7 @@ std::string source(const ir::Node& anchor, const Sizes& sizes, Tiling tiling,
                      tiling.one_tile(sizes)) +
          hopper_source() + wgmma_source("score_product", tiling.keys) +
          wgmma_source("value_product", static_cast<int>(sizes.value_depth.value() + 15) / 16 * 16,
-                      true) +
+                      Operands::left_in_registers_right_transposed) +
          kCommonSource + kHopperSource;
 }
 

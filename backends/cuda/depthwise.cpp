@@ -2,6 +2,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "cuda/epilogue.h"
+#include "cuda/own_kernels.h"
 #include "cuda/tactics.h"
 #include "cuda/window.h"
 
@@ -37,24 +38,19 @@ void write(Recipe& recipe, const ir::Node& conv, Tiling tiling) {
   std::rotate(order.begin(), order.begin() + 1, order.end());
   sdk::View weights = recipe.arrange(conv.inputs[1], strides_in_order(weight_shape, order));
 
-  Epilogue epilogue(recipe.region, conv, tiling.lanes);
-  std::string source = epilogue.source + Window::of(graph, conv).value().definitions();
+  GeneratedCode code(recipe.region);
+  code.add("", Epilogue::of(graph, conv, tiling.lanes).value());
+  std::string source = code.source() + Window::of(graph, conv).value().definitions();
   source += fmt::format(
       "#define LANES {}\n#define TILE_H {}\n#define TILE_W {}\n#define THREADS {}\n#define "
-      "CHANNELS {}\n"
-      "#define ELEMENT_BYTES {}\n#define DECODE {}\n",
-      tiling.lanes, tiling.height, tiling.width, kThreads, result[1].value(),
-      dtype_size(input.dtype),
-      is_half(input.dtype) ? fmt::format("from_{}", dtype_name(input.dtype)) : "FLOAT_BITS");
-  auto text = [](const Dim& dim) {
-    return dim.text([](int id) { return fmt::format("(idx)size{}", id); });
-  };
-  source += fmt::format(
-      "#define SIZES const idx batches = {}, height = {}, width = {}, result_height = {}, "
-      "result_width = {}\n",
-      text(result[0]), text(spatial(input.shape)[0]), text(spatial(input.shape)[1]),
-      text(spatial(result)[0]), text(spatial(result)[1]));
-  recipe.add([=, kernel = recipe.function(source + kSource, kThreads), buffers = epilogue.buffers,
+      "CHANNELS {}\n",
+      tiling.lanes, tiling.height, tiling.width, kThreads, result[1].value());
+  source += vector_source(input.dtype) + sizes_source({{"batches", result[0]},
+                                                       {"height", spatial(input.shape)[0]},
+                                                       {"width", spatial(input.shape)[1]},
+                                                       {"result_height", spatial(result)[0]},
+                                                       {"result_width", spatial(result)[1]}});
+  recipe.add([=, kernel = recipe.function(source + kSource, kThreads), buffers = code.buffers(),
               blocks = ceil_div(tiling.threads(result), kThreads),
               dtype = input.dtype](Stream& /*stream*/, Symbols symbols) {
     return PreparedStep{[&, symbols](const Call& call) {
@@ -90,7 +86,7 @@ Tactics list(const Target& target, const sdk::Region& region, const ir::Node& an
                                  {2, 1, 2},    {4, 1, 1},    {2, 1, 1}};
   std::erase_if(tilings, [&](const Tiling& it) {
     return it.lanes * bytes > 16 || window->taps[0] * window->taps[1] * it.lanes > kMostWeights ||
-           it.height > spatial(result.shape)[0].upper() || !Epilogue::fits(graph, anchor, it.lanes);
+           it.height > spatial(result.shape)[0].upper() || !Epilogue::of(graph, anchor, it.lanes);
   });
   Tactics tactics;
   for (size_t i = 0; i < tilings.size() && tactics.size() < kMostTactics; ++i) {

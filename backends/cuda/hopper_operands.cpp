@@ -95,56 +95,19 @@ bool is_aligned(const sdk::View& view, int64_t vector) {
          });
 }
 
-uint16_t rounded(uint16_t bits) { return bits; }
-
-/// To TF32: tensor cores would truncate.
-uint32_t rounded(uint32_t bits) {
-  constexpr uint32_t kExponent = 0x7f800000;
-  return (bits & kExponent) == kExponent ? bits : bits + 0x1000;
-}
-
-template <typename Bits>
-void swizzle_weights(const Bits* from, Bits* to, const ir::Ints& offsets, int64_t columns,
-                     int64_t column_stride, int64_t padded) {
-  constexpr int64_t kStep = 128 / sizeof(Bits);
-  for (int64_t step = 0; step < std::ssize(offsets) / kStep; ++step) {
-    const int64_t* depth = &offsets[step * kStep];
-    for (int64_t column = 0; column < columns; ++column) {
-      // A thread's sums are pairs 8 columns apart; give it 8 neighbours in their place.
-      int64_t place = column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
-      Bits* row = to + (step * padded + place) * kStep;
-      for (int64_t k = 0; k < kStep; ++k) {
-        if (depth[k] >= 0)
-          row[k ^ (place % 8 * kStep / 8)] = rounded(from[column * column_stride + depth[k]]);
-      }
-    }
-  }
-}
-
-/// For each place along the packed depth, the offset of that weight within a column's; -1 for none.
-ir::Ints depth_offsets(const ir::Graph& graph, const Windows& windows) {
-  const ir::Node& anchor = *windows.anchor;
-  int64_t per_tap =
-      windows.steps() * windows.step() / (windows.window.taps[0] * windows.window.taps[1]);
-  ir::Ints offsets(windows.steps() * windows.step(), -1);
-  if (anchor.op == Op::matmul) {
-    for (int64_t k = 0; k < windows.channels; ++k) offsets[k] = k * windows.columns;
-    return offsets;
-  }
-  Pair window = Window::of(graph, anchor).value().taps;
-  int64_t band = Window::of(graph, anchor).value().strides[0];
-  int64_t offset = 0;
-  for (int64_t c = 0; c < graph.shape(anchor.inputs[1])[1].value(); ++c) {
-    for (int64_t r = 0; r < window[0]; ++r) {
-      for (int64_t s = 0; s < window[1]; ++s) {
-        offsets[windows.folded_channels == 0
-                    ? (r * window[1] + s) * per_tap + c
-                    : r / band * per_tap + (s * band + r % band) * windows.folded_channels + c] =
-            offset++;
-      }
-    }
-  }
-  return offsets;
+CUtensorMap map_left(const Windows& windows, const Image& image, DType dtype, int tile_rows,
+                     char* start, Symbols symbols) {
+  StridedTensor tensor{dtype, start, evaluate(image.sizes, symbols),
+                       evaluate(image.view.strides, symbols)};
+  tensor.sizes.push_back(windows.channels);
+  if (!windows.slides) return map_tiles(tensor, tile_rows);
+  auto sweep = [&](int i) {
+    return Sweep{
+        -windows.window.before[i],
+        windows.window.after[i] - (windows.window.taps[i] - 1) * windows.window.dilations[i],
+        windows.window.strides[i]};
+  };
+  return map_windows(tensor, tile_rows, sweep(0), sweep(1));
 }
 
 }  // namespace
@@ -164,9 +127,11 @@ std::optional<Windows> Windows::of(const sdk::Region& region, const ir::Node& an
   return anchor.op == Op::conv ? convolution(graph, anchor) : std::nullopt;
 }
 
-std::string Windows::definitions() const {
-  std::string text = fmt::format("#define COLUMNS {}\n#define STEPS {}\n", columns, steps());
-  return slides ? text + window.definitions() : text;
+std::string Windows::source() const {
+  return fmt::format("#define COLUMNS {}\n#define STEPS {}\n", columns, steps()) +
+         (slides ? window.definitions() : "") +
+#include "hopper_left.cuh.inc"
+      ;
 }
 
 Image place_left(Recipe& recipe, const Windows& windows) {
@@ -192,35 +157,22 @@ Image place_left(Recipe& recipe, const Windows& windows) {
           {shape[0], size[0], size[1]}};
 }
 
-CUtensorMap map_left(const Windows& windows, const Image& image, DType dtype, int tile_rows,
-                     char* start, Symbols symbols) {
-  StridedTensor tensor{dtype, start, evaluate(image.sizes, symbols),
-                       evaluate(image.view.strides, symbols)};
-  tensor.sizes.push_back(windows.channels);
-  if (!windows.slides) return map_tiles(tensor, tile_rows);
-  auto sweep = [&](int i) {
-    return Sweep{
-        -windows.window.before[i],
-        windows.window.after[i] - (windows.window.taps[i] - 1) * windows.window.dilations[i],
-        windows.window.strides[i]};
-  };
-  return map_windows(tensor, tile_rows, sweep(0), sweep(1));
+HopperLaunch::HopperLaunch(const Windows& windows, const Image& image, int tile_rows,
+                           const Call& call, Symbols symbols) {
+  DType dtype = call.region.graph.dtype(windows.anchor->output());
+  start = call.start(image.view, dtype, symbols);
+  map = map_left(windows, image, dtype, tile_rows, start, symbols);
+  sizes = {static_cast<int>(windows.rows.evaluate(symbols)),
+           static_cast<int>(windows.result[0].evaluate(symbols)),
+           static_cast<int>(windows.result[1].evaluate(symbols))};
 }
 
-ir::ValueId pack_weights(Recipe& recipe, const Windows& windows, int tile_columns) {
-  ir::ValueId weights = windows.anchor->inputs[1];
-  int64_t columns = windows.columns;
-  int64_t padded = (columns + tile_columns - 1) / tile_columns * tile_columns;
-  int64_t column_stride =
-      windows.anchor->op == Op::matmul ? 1 : recipe.graph.type(weights).size().value() / columns;
-  auto fill = [=, offsets = depth_offsets(recipe.graph, windows)](const char* from, char* to) {
-    auto pack_as = [&]<typename Bits>(Bits /*type*/) {
-      swizzle_weights(reinterpret_cast<const Bits*>(from), reinterpret_cast<Bits*>(to), offsets,
-                      columns, column_stride, padded);
-    };
-    windows.element == 2 ? pack_as(uint16_t{}) : pack_as(uint32_t{});
-  };
-  return recipe.repack(weights, windows.steps() * padded * 128, fill);
+int64_t Windows::count_rows(Symbols symbols) const {
+  int64_t count = rows.evaluate(symbols);
+  if (count > INT32_MAX / 2) {
+    fail(ErrorCode::unsupported, "a product has {} rows, too many for its kernel", count);
+  }
+  return count;
 }
 
 }  // namespace tempra::cuda

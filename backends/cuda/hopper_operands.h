@@ -1,4 +1,4 @@
-// The operands of kernels/hopper_product.cu: how the left one is read, and the weights packed.
+// How Hopper's product kernels read their left operand.
 #pragma once
 
 #include <optional>
@@ -31,8 +31,10 @@ struct Windows {
   int64_t steps() const {
     return window.taps[0] * window.taps[1] * ((channels + step() - 1) / step());
   }
-  /// The kernel's macros for the geometry.
-  std::string definitions() const;
+  /// The rows at these sizes. It fails where they are too many for a kernel.
+  int64_t count_rows(Symbols symbols) const;
+  /// The macros for the geometry, and kernels/hopper_left.cuh.
+  std::string source() const;
 };
 
 /// The left operand in memory: (batch, height, width), each a run of `channels` elements.
@@ -43,8 +45,15 @@ struct Image {
 
 /// Adds the step that copies the left operand, where it needs one.
 Image place_left(Recipe& recipe, const Windows& windows);
-CUtensorMap map_left(const Windows& windows, const Image& image, DType dtype, int tile_rows,
-                     char* start, Symbols symbols);
-ir::ValueId pack_weights(Recipe& recipe, const Windows& windows, int tile_columns);
+
+/// A kernel's arguments for its left operand.
+struct HopperLaunch {
+  HopperLaunch(const Windows& windows, const Image& image, int tile_rows, const Call& call,
+               Symbols symbols);
+
+  CUtensorMap map{};
+  char* start = nullptr;
+  std::array<int, 3> sizes{};
+};
 
 }  // namespace tempra::cuda

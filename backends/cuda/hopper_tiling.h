@@ -40,6 +40,7 @@ struct HopperTiling {
 };
 
 /// Likeliest first.
-std::vector<HopperTiling> promising_tilings(const Target& target, ProductSize size);
+std::vector<HopperTiling> promising_tilings(const Target& target, ProductSize size,
+                                            bool may_split = true);
 
 }  // namespace tempra::cuda

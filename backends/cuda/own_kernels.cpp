@@ -11,11 +11,23 @@ bool suits_tensor_cores(const sdk::Region& region, DType dtype) {
   return is_half(dtype) || (dtype == DType::float32 && region.tf32);
 }
 
+std::string vector_source(DType dtype) {
+  return fmt::format("#define ELEMENT_BYTES {}\n#define DECODE {}\n", dtype_size(dtype),
+                     is_half(dtype) ? fmt::format("from_{}", dtype_name(dtype)) : "FLOAT_BITS");
+}
+
+std::string sizes_source(const std::vector<std::pair<std::string_view, Dim>>& sizes) {
+  auto symbol = [](int id) { return fmt::format("(idx)size{}", id); };
+  return fmt::format("#define SIZES const idx {}\n", join(sizes, ", ", [&](const auto& size) {
+                       return fmt::format("{} = {}", size.first, size.second.text(symbol));
+                     }));
+}
+
 std::string tensor_core_source(DType dtype) {
   std::string_view element = dtype == DType::float16    ? "f16"
                              : dtype == DType::bfloat16 ? "bf16"
                                                         : "tf32";
-  return fmt::format("#define ELEMENT {}\n#define ELEMENT_BYTES {}\n", element, dtype_size(dtype)) +
+  return fmt::format("#define ELEMENT {}\n", element) + vector_source(dtype) +
 #include "tensor_core.cuh.inc"
       ;
 }
@@ -26,7 +38,8 @@ std::string hopper_source() {
       ;
 }
 
-std::string wgmma_source(const std::string& name, int columns, bool left_in_registers) {
+std::string wgmma_source(const std::string& name, int columns, Operands operands) {
+  bool left_in_registers = operands != Operands::shared;
   std::vector<int> sums(columns / 2);
   std::iota(sums.begin(), sums.end(), 0);
   size_t next = sums.size();  // The operands after the sums: right, accumulate, left.
@@ -37,7 +50,9 @@ std::string wgmma_source(const std::string& name, int columns, bool left_in_regi
       R"("{{ .reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}" )"
       R"(PRODUCT_DEPTH PRODUCT_TYPES " {{{}}}, {}, %{}, p, 1, 1" {} "; }}")",
       next + 1, columns, join(sums, ", ", [](int i) { return fmt::format("%{}", i); }), left, next,
-      left_in_registers ? R"(", 1")" : "NOT_TRANSPOSED");
+      operands == Operands::shared              ? "NOT_TRANSPOSED"
+      : operands == Operands::left_in_registers ? R"(", 0")"
+                                                : R"(", 1")");
   return fmt::format(
       "FUNCTION void {}(float (&sums)[{}], {}, u64 right, bool accumulate) {{\n"
       "asm volatile({}\n: {}\n: \"l\"(right), \"r\"((int)accumulate), {});\n}}\n",

@@ -117,7 +117,7 @@ class Backend : public sdk::Backend {
           .rank = 100,
           .compute_units = target.multiprocessors,
           .numa_node = attribute(device, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID),
-          .max_layers = 2,
+          .max_layers = 4,
           .alignment = 256,
           .memory_total = memory,
       });

@@ -167,7 +167,19 @@ Shape Product::depth_major_strides(const ir::Graph& graph, int side) const {
   return strides_in_order(shape, order);
 }
 
+bool is_elementwise_from(const ir::Graph& graph, ir::ValueId source, ir::ValueId target) {
+  std::vector<bool> needed(graph.values.size());
+  needed[target] = true;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (!needed[node->output()] || node->output() == source) continue;
+    if (sdk::is_anchor(*node)) return false;
+    for (ir::ValueId input : node->inputs) needed[input] = true;
+  }
+  return true;
+}
+
 bool is_one_layer(const ir::Graph& graph, const ir::Node& anchor) {
+  if (graph.outputs.size() > 1) return false;
   if (anchor.op == Op::scatter) return true;
   bool takes_views = anchor.op == Op::matmul || anchor.op == Op::conv ||
                      anchor.op == Op::attention || anchor.op == Op::window_reduce;

@@ -58,6 +58,9 @@ struct Product {
   Shape depth_major_strides(const ir::Graph& graph, int side) const;
 };
 
+/// Whether `target` can be computed from `source` and the region's inputs with no anchor.
+bool is_elementwise_from(const ir::Graph& graph, ir::ValueId source, ir::ValueId target);
+
 /// Whether the region is a layer as the builder forms them around this anchor, not several joined.
 bool is_one_layer(const ir::Graph& graph, const ir::Node& anchor);
 

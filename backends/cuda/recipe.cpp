@@ -59,6 +59,10 @@ class StridedCopy {
   std::vector<std::array<int64_t, 3>> axes_;
 };
 
+std::string describe(const ir::Type& type, const sdk::View& view) {
+  return fmt::format("{} at {} by {}", type.text(), view.offset.text(), shape_text(view.strides));
+}
+
 struct PreparedRecipe : sdk::Prepared {
   Stream& stream;
   const sdk::Region& region;
@@ -95,7 +99,11 @@ char* Call::buffer(ValueId id) const {
     return static_cast<char*>(sdk::address(launch.workspace)) + scratch->second;
   }
   int input = region.input_index(id);
-  return static_cast<char*>(sdk::address(input >= 0 ? launch.inputs[input] : launch.outputs[0]));
+  if (input >= 0) return static_cast<char*>(sdk::address(launch.inputs[input]));
+  const auto& outputs = region.graph.outputs;
+  auto output = std::find(outputs.begin(), outputs.end(), id);
+  return static_cast<char*>(
+      sdk::address(launch.outputs[output == outputs.end() ? 0 : output - outputs.begin()]));
 }
 
 char* Call::start(const sdk::View& view, DType dtype, Symbols symbols) const {
@@ -202,8 +210,12 @@ sdk::View Recipe::arrange(ValueId value, const Shape& strides) {
   for (int i = 0; i < type.rank(); ++i) span = span + (type.shape[i] - 1) * strides[i];
   Dim bytes = max(span, 0) * static_cast<int64_t>(dtype_size(type.dtype));
   if (auto weight = find_sole_weight(region, value)) {
-    packings_[region.input_index(weight->buffer)] = {static_cast<uint64_t>(bytes.value()),
-                                                     StridedCopy(type, *weight, strides)};
+    packings_[region.input_index(weight->buffer)] = {
+        {static_cast<uint64_t>(bytes.value()),
+         fmt::format("{} to {}", describe(type, *weight), shape_text(strides))},
+        [copy = StridedCopy(type, *weight, strides)](const char* from, sdk::Weights, char* to) {
+          copy(from, to);
+        }};
     return {weight->buffer, 0, strides};
   }
   sdk::LoopProgram program = sdk::lower_elementwise(memory, {value, strides});
@@ -212,17 +224,19 @@ sdk::View Recipe::arrange(ValueId value, const Shape& strides) {
   return {id, 0, strides};
 }
 
-ValueId Recipe::repack(ValueId value, uint64_t bytes,
-                       std::function<void(const char*, char*)> fill) {
+ValueId Recipe::repack(ValueId value, sdk::Packing form, Fill fill) {
   sdk::View weight = find_sole_weight(region, value).value();
   const ir::Type& type = graph.type(value);
-  packings_[region.input_index(weight.buffer)] = {
-      bytes, [type, gather = StridedCopy(type, weight, dense_strides(type.shape)),
-              fill = std::move(fill)](const char* from, char* to) {
-        Tensor dense(type.dtype, evaluate(type.shape));
-        gather(from, dense.data<char>());
-        fill(dense.data<char>(), to);
-      }};
+  form.name = fmt::format("{} as {}", describe(type, weight), form.name);
+  if (weight.offset != 0 || !has_strides(weight, type.shape, dense_strides(type.shape))) {
+    fill = [type, gather = StridedCopy(type, weight, dense_strides(type.shape)), fill](
+               const char* from, sdk::Weights others, char* to) {
+      Tensor dense(type.dtype, evaluate(type.shape));
+      gather(from, dense.data<char>());
+      fill(dense.data<char>(), others, to);
+    };
+  }
+  packings_[region.input_index(weight.buffer)] = {std::move(form), std::move(fill)};
   return weight.buffer;
 }
 
@@ -249,12 +263,12 @@ std::string Recipe::code() const { return sdk::join_artifacts(artifacts_); }
 
 sdk::Packing Recipe::packing(uint32_t input) const {
   auto found = packings_.find(input);
-  return {found == packings_.end() ? 0 : found->second.bytes};
+  return found == packings_.end() ? sdk::Packing() : found->second.form;
 }
 
 void Recipe::pack(uint32_t input, sdk::Weights from, void* to) const {
   std::memset(to, 0, packing(input).size);
-  packings_.at(input).fill(static_cast<const char*>(from[input]), static_cast<char*>(to));
+  packings_.at(input).fill(static_cast<const char*>(from[input]), from, static_cast<char*>(to));
 }
 
 std::unique_ptr<sdk::Prepared> Recipe::prepare(sdk::Stream& stream, Symbols symbols) const {

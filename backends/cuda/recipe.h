@@ -89,9 +89,10 @@ class Recipe : public sdk::Kernel {
   /// Gives an operand these strides: a weight is repacked at load, and anything else is copied to
   /// scratch memory by a step added now.
   sdk::View arrange(ir::ValueId value, const Shape& strides);
-  /// Has a sole weight replaced by what `fill` makes, in zeroed memory, from its dense bytes.
-  ir::ValueId repack(ir::ValueId value, uint64_t bytes,
-                     std::function<void(const char* from, char* to)> fill);
+  /// Has a sole weight replaced by what `fill` makes, in zeroed memory, from its dense bytes and
+  /// any other weights that `form` reads. The form's name must say all that `fill` depends on.
+  using Fill = std::function<void(const char* from, sdk::Weights others, char* to)>;
+  ir::ValueId repack(ir::ValueId value, sdk::Packing form, Fill fill);
   /// New scratch memory that lasts until the region's end.
   ir::ValueId scratch(const Dim& bytes);
   /// Scratch memory for a value that a step is about to write; `finish` goes on from it.
@@ -106,8 +107,8 @@ class Recipe : public sdk::Kernel {
 
  private:
   struct Packing {
-    uint64_t bytes;
-    std::function<void(const char* from, char* to)> fill;
+    sdk::Packing form;
+    Fill fill;
   };
 
   std::optional<std::string_view> code_;

@@ -7,7 +7,8 @@ namespace tempra::cuda {
 namespace {
 
 const Family* const kFamilies[] = {
-    &kHopperProduct, &kAttention, &kDepthwise, &kCublasLt,
+    &kStem,   &kHopperProduct, &kHopperNormProduct, &kHopperChain,
+    &kExcite, &kAttention,     &kDepthwise,         &kCublasLt,
 #ifdef TEMPRA_HAS_CUDNN
     &kCudnn,
 #endif
@@ -41,13 +42,14 @@ Tactics list_tactics(const Target& target, const sdk::Region& region) {
   Tactics tactics;
   auto append = [&](Tactics more) { tactics.insert(tactics.end(), more.begin(), more.end()); };
   auto anchors = sdk::find_anchors(region.graph);
+  if (region.graph.outputs.size() > 1 && anchors.size() < 2) return {};
   bool joined = anchors.size() == 1 && !is_one_layer(region.graph, *anchors[0]);
   for (const Family* family : kFamilies) {
     bool needs_device = family->find != nullptr;
-    if (anchors.size() != 1 || (joined && !family->joins) ||
+    if (anchors.size() != family->anchors || (joined && !family->joins) ||
         (needs_device && target.context == nullptr))
       continue;
-    append(family->list(target, region, *anchors[0]));
+    append(family->list(target, region, *anchors.back()));
   }
   Tactics loops = joined ? Tactics() : loop_tactics(region);
   // The depthwise kernel is the generator's with patches and early weights, so it does not lose.
@@ -64,9 +66,9 @@ Tactic find_tactic(const Target& target, const sdk::Region& region, std::string_
   Tactics tactics;
   auto anchors = sdk::find_anchors(region.graph);
   for (const Family* family : kFamilies) {
-    if (anchors.size() != 1 || !name.starts_with(family->prefix)) continue;
+    if (anchors.size() != family->anchors || !name.starts_with(family->prefix)) continue;
     if (family->find != nullptr) return family->find(region, *anchors[0], std::string(name));
-    tactics = family->list(target, region, *anchors[0]);
+    tactics = family->list(target, region, *anchors.back());
   }
   if (tactics.empty()) tactics = loop_tactics(region);
   for (Tactic& tactic : tactics) {

@@ -1,4 +1,4 @@
-// The families of tactics. Each lists what it has for a region of one anchor, likeliest first.
+// The families of tactics. Each lists what it has for a region, likeliest first.
 #pragma once
 
 #include <string>
@@ -13,19 +13,25 @@ using Tactics = std::vector<Tactic>;
 
 struct Family {
   std::string_view prefix;  ///< Of its tactics' names.
+  /// `anchor` is the region's last.
   Tactics (*list)(const Target& target, const sdk::Region& region, const ir::Node& anchor);
   /// For a family that asks a library for its list: the tactic by its name alone.
   Tactic (*find)(const sdk::Region& region, const ir::Node& anchor,
                  const std::string& name) = nullptr;
-  /// Whether it is also asked about a layer joined with its neighbour.
+  /// Whether it is also asked about a layer joined with its neighbours.
   bool joins = false;
+  size_t anchors = 1;  ///< In its regions. Only one with several may meet several outputs.
 };
 
 extern const Family kCublasLt;
 extern const Family kCudnn;
 extern const Family kAttention;
 extern const Family kDepthwise;
+extern const Family kExcite;
+extern const Family kHopperChain;
+extern const Family kHopperNormProduct;
 extern const Family kHopperProduct;
+extern const Family kStem;
 
 /// "cublaslt 13.1.0" and the like, a line for each library that is in use.
 std::string library_versions();

@@ -102,8 +102,11 @@ std::string Printer::common_prelude(Dialect dialect, bool narrow) {
 }
 
 std::string Printer::prelude(Dialect dialect) const {
-  std::string text = common_prelude(dialect, is_half(dtype_of(program_.stores[0].buffer)));
-  text += fmt::format("\ntypedef {} idx;\n", needs_wide_index() ? "i64" : "i32");
+  return common_prelude(dialect, is_half(dtype_of(program_.stores[0].buffer))) + types();
+}
+
+std::string Printer::types() const {
+  std::string text = fmt::format("\ntypedef {} idx;\n", needs_wide_index() ? "i64" : "i32");
   std::set<std::string> declared;
   for (ir::ValueId buffer : buffers_) {
     DType dtype = dtype_of(buffer);

@@ -50,7 +50,9 @@ class Printer {
 
   /// The dialect's types and functions. A `narrow` result allows the hardware's approximations.
   static std::string common_prelude(Dialect dialect, bool narrow);
-  /// Those, with `idx` and the vector types.
+  /// `idx` and the vector types.
+  std::string types() const;
+  /// The two together.
   std::string prelude(Dialect dialect) const;
   std::string parameters() const;
   /// The parameters' names, to pass them on to a function.

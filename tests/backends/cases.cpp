@@ -38,6 +38,7 @@ Cases all_cases() {
   add_attention_cases(cases);
   add_large_cases(cases);
   add_tf32_cases(cases);
+  add_joined_cases(cases);
   return cases;
 }
 

@@ -30,6 +30,7 @@ struct Case {
   bool optional = false;  ///< A back end may leave the region unclaimed.
   bool faults = false;    ///< The run meets a bad index.
   bool tf32 = false;
+  std::string hopper_family;  ///< The start of a tactic's name that Hopper must offer.
 };
 
 using Cases = std::vector<Case>;
@@ -51,6 +52,7 @@ void add_matmul_cases(Cases& cases);
 void add_window_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
 void add_large_cases(Cases& cases);
+void add_joined_cases(Cases& cases);
 
 Cases all_cases();
 

@@ -176,10 +176,15 @@ class TacticsTest : public testing::Test {
       contents.push_back(pack(kernel, i, trial.inputs));
       bound.push_back(inputs.emplace_back(stream, contents.back(), !is_weight(i)).get());
     }
-    GuardedBuffer output(stream, std::string(trial.expected.byte_size(), '\xff'));
+    std::deque<GuardedBuffer> outputs;
+    std::vector<tempra_buffer> results;
+    for (const Tensor& expected : trial.expected) {
+      results.push_back(
+          outputs.emplace_back(stream, std::string(expected.byte_size(), '\xff')).get());
+    }
     GuardedBuffer workspace(stream, std::string(workspace_size, '\xff'));
-    tempra_buffer result = output.get();
-    tempra_launch launch{sizeof launch, bound.data(), &result, workspace.get(), nullptr, kTag};
+    tempra_launch launch{sizeof launch,   bound.data(), results.data(),
+                         workspace.get(), nullptr,      kTag};
 
     auto collect = [&] {
       stream.wait();
@@ -187,16 +192,18 @@ class TacticsTest : public testing::Test {
       require(fault == (test_.faults ? kTag : 0), fmt::format("take_fault gave {}", fault));
       require(api_->take_fault(stream.get()) == 0, "take_fault did not clear the record");
       workspace.read("its workspace");
-      return output.read("its output");
+      std::vector<std::string> all;
+      for (const GuardedBuffer& output : outputs) all.push_back(output.read("an output"));
+      return all;
     };
     device_->check(api_->launch(prepared, &launch));
-    std::string first = collect();
+    auto first = collect();
     if (!test_.faults) trial.judge(first);
 
-    output.fill('\x7b');
+    for (const GuardedBuffer& output : outputs) output.fill('\x7b');
     workspace.fill('\x7b');
     Owned<tempra_graph> captured = launch_again(tactic, stream, prepared, launch);
-    std::string second = collect();
+    auto second = collect();
     if (!test_.faults && second != first) {
       trial.judge(second);
       require((tactic.flags & TEMPRA_TACTIC_DETERMINISTIC) == 0, "a second run gave other bits");
@@ -278,7 +285,7 @@ TEST(Cases, AreValidRegionsWithDistinctNames) {
   for (const Case& test : all_cases()) {
     EXPECT_TRUE(names.insert(test.name).second) << test.name;
     try {
-      EXPECT_EQ(ir::parse_text(test.text).outputs.size(), 1U) << test.name;
+      EXPECT_TRUE(test.optional || ir::parse_text(test.text).outputs.size() == 1) << test.name;
     } catch (const Error& error) {
       ADD_FAILURE() << test.name << ": " << error.what();
     }

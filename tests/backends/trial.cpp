@@ -72,22 +72,28 @@ Trial::Trial(const Case& test, const ir::Graph& graph, ir::Ints values)
     inputs.push_back(random_input(type.dtype, evaluate(type.shape, symbols), range, i));
   }
   if (test.edit) test.edit(inputs);
-  const ir::Type& output = graph.type(graph.outputs.at(0));
-  expected = test.faults ? Tensor(output.dtype, evaluate(output.shape, symbols))
-                         : reference::evaluate(graph, inputs, symbols).at(0);
+  if (!test.faults) expected = reference::evaluate(graph, inputs, symbols);
+  for (size_t i = expected.size(); i < graph.outputs.size(); ++i) {
+    const ir::Type& output = graph.type(graph.outputs[i]);
+    expected.emplace_back(output.dtype, evaluate(output.shape, symbols));
+  }
 }
 
-void Trial::judge(std::string_view output) const {
-  Tensor found(expected.dtype(), expected.shape());
+void Trial::judge(const std::vector<std::string>& outputs) const {
+  for (size_t i = 0; i < expected.size(); ++i) judge(outputs[i], expected[i]);
+}
+
+void Trial::judge(std::string_view output, const Tensor& wanted) const {
+  Tensor found(wanted.dtype(), wanted.shape());
   std::memcpy(found.data(), output.data(), found.byte_size());
   bool real = is_float(found.dtype());
-  double typical = root_mean_square(expected);
+  double typical = root_mean_square(wanted);
   int64_t wrong = 0;
   std::string examples;
   for (int64_t i = 0; i < found.size(); ++i) {
     double a = get_double(found, i);
-    double b = get_double(expected, i);
-    bool right = !real               ? get_integer(found, i) == get_integer(expected, i)
+    double b = get_double(wanted, i);
+    bool right = !real               ? get_integer(found, i) == get_integer(wanted, i)
                  : !std::isfinite(b) ? a == b || (std::isnan(a) && std::isnan(b))
                                      : std::abs(a - b) <= tolerance_ * (std::abs(b) + typical);
     if (!right && ++wrong <= 4) {
@@ -96,7 +102,7 @@ void Trial::judge(std::string_view output) const {
   }
   if (wrong > 0) {
     fail(ErrorCode::internal, "{} of the {} elements of {} are wrong (relative error {:.2g}){}",
-         wrong, found.size(), shape_text(found.shape()), relative_error(found, expected), examples);
+         wrong, found.size(), shape_text(found.shape()), relative_error(found, wanted), examples);
   }
 }
 

@@ -12,15 +12,17 @@ class Trial {
  public:
   Trial(const Case& test, const ir::Graph& graph, ir::Ints symbols);
 
-  /// Throws an Error that describes the differences, if these output bytes are wrong.
-  void judge(std::string_view output) const;
+  /// Throws an Error that describes the differences, if these outputs' bytes are wrong.
+  void judge(const std::vector<std::string>& outputs) const;
 
   ir::Ints symbols;
   std::vector<Tensor> inputs;
-  /// Where the run must fault, only its size counts.
-  Tensor expected;
+  /// Where the run must fault, only their sizes count.
+  std::vector<Tensor> expected;
 
  private:
+  void judge(std::string_view output, const Tensor& wanted) const;
+
   double tolerance_;
 };
 

@@ -96,6 +96,15 @@ TEST_F(Compile, EveryCaseHasKernelsThatCompile) {
   }
 }
 
+TEST(Families, ClaimTheRegionsThatTheyAreFor) {
+  for (const Case& test : all_cases()) {
+    if (test.hopper_family.empty()) continue;
+    auto tactics = cuda::list_tactics(kTargets[0], {ir::parse_text(test.text)});
+    EXPECT_TRUE(!tactics.empty() && tactics[0].description.name.starts_with(test.hopper_family))
+        << test.name;
+  }
+}
+
 TEST_F(Compile, ADamagedCacheEntryIsCompiledAgain) {
   std::string code = cuda::compile_kernel(kernel(0), 90);
   ASSERT_EQ(cached().size(), 1U);

@@ -1,5 +1,5 @@
 // result[rows, COLUMNS] = left[rows, depth] weights[depth, COLUMNS] with any epilogue, on Hopper.
-// With TAPS_H and TAPS_W the left operand is a convolution's windows, gathered by the copy engine.
+// hopper_left.cuh reads the left operand. With NORMALIZED, hopper_norm.cuh normalizes its rows.
 //
 // Tiling. A tile is TILE_ROWS x TILE_COLUMNS, and its depth comes in STEPS of 128 bytes. A block
 // takes every gridDim-th tile, and hands them in turn to its TEAMS, so that one team's epilogue
@@ -9,7 +9,7 @@
 //
 // The weights are packed as [step][column][128 bytes], already swizzled, with each 32 columns
 // permuted so that a thread's sums are 8 neighbouring columns: a "chunk", which it stores as one
-// vector.
+// vector. A tile that passes the last column reads on into what follows, and stores none of it.
 //
 // Synchronization. One thread fills a ring of STAGES; `full` counts a stage's bytes, and `empty`
 // the warps that have left it. `turn` keeps a team from the ring until the other is through with
@@ -19,7 +19,6 @@
 // Defined by the caller: the names above, multiply(), and the epilogue: Fetched and fetch(), its
 // loads, which run AHEAD chunks early; finish(); PARAMETERS and ARGUMENTS.
 
-constexpr int kStep = 128 / ELEMENT_BYTES;
 constexpr int kSlabs = TILE_ROWS / 64 / GROUPS;  // Of 64 rows, for each warpgroup.
 constexpr int kChunks = kSlabs * 2 * (TILE_COLUMNS / 32);
 constexpr int kOwnChunks = kChunks / SPLIT;
@@ -31,9 +30,7 @@ constexpr int kStageBytes = kLeftBytes + kWeightBytes;
 constexpr int kInboxBytes = SPLIT > 1 ? TILE_ROWS* TILE_COLUMNS * 4 : 0;
 constexpr int kTilesAcross = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
 
-struct Sizes {
-  int rows, height, width;  // The last two are those of a convolution's result.
-};
+constexpr int kPackedColumns = (COLUMNS + 31) / 32 * 32;
 
 struct Ring {
   u32 base;
@@ -75,7 +72,7 @@ struct Share {
 
 FUNCTION void copy_weights(const Ring& ring, const Share& share, const char* weights, int tile,
                            int step) {
-  const char* from = weights + ((i64)step * kTilesAcross * TILE_COLUMNS + share.column(tile)) * 128;
+  const char* from = weights + ((i64)step * kPackedColumns + share.column(tile)) * 128;
   arrive_expecting(ring.full(), kStageBytes);
   if (PAIR) {
     const int half = share.rank * (kWeightBytes / 2);
@@ -96,12 +93,7 @@ FUNCTION void produce(Ring ring, const Share& share, const TensorMap& left, cons
   for (int tile = share.first_tile; tile < share.tiles; tile += share.stride) {
     // The lower block of a pair may lie past the end; it then repeats the first rows and stores
     // none.
-    const int row = share.row(tile) < sizes.rows ? share.row(tile) : 0;
-#ifdef TAPS_H
-    const int line = row / sizes.width, n = line / sizes.height;
-    const int w = (row - line * sizes.width) * STRIDE_W - PAD_W;
-    const int h = (line - n * sizes.height) * STRIDE_H - PAD_H;
-#endif
+    const LeftRows rows(share.row(tile) < sizes.rows ? share.row(tile) : 0, sizes);
     for (int step = share.first_step; step < share.first_step + share.steps;
          ++step, ring.advance()) {
       if (early > 0) {
@@ -110,14 +102,7 @@ FUNCTION void produce(Ring ring, const Share& share, const TensorMap& left, cons
         await(ring.empty(), ring.phase ^ 1);
         copy_weights(ring, share, weights, tile, step);
       }
-#ifdef TAPS_H
-      constexpr int kStepsPerTap = STEPS / (TAPS_H * TAPS_W);
-      const int tap = step / kStepsPerTap;
-      copy_taps(ring.left(), left, step % kStepsPerTap * kStep, w, h, n, tap % TAPS_W * DILATION_W,
-                tap / TAPS_W * DILATION_H, ring.full());
-#else
-      copy_tile(ring.left(), left, step * kStep, row, ring.full());
-#endif
+      rows.copy(ring.left(), left, step, ring.full());
     }
   }
 }
@@ -130,11 +115,51 @@ FUNCTION void leave(u32 empty, int lane) {
   }
 }
 
-FUNCTION void consume(Ring ring, const Share& share, const char* shared, int rows, PARAMETERS) {
+#ifdef STORES_NORM
+// The tiles across share the work of storing the norm's own result, 32 columns each in turn.
+struct NormalizedShare {
+  static constexpr int kTurns = ((DEPTH + 31) / 32 + kTilesAcross - 1) / kTilesAcross;
+  static constexpr int kCount = kTurns * kSlabs * 2;
+  // Few enough to wait in registers while the products run.
+  static constexpr bool kEarly = kCount <= 2 && kSlabs * TILE_COLUMNS <= 192;
+
+  int first_row, first_column;
+  Octet inputs[kCount];
+  normalized::Fetched fetched[kCount];
+
+  FUNCTION int row(int i) const { return first_row + i / 2 % kSlabs * 64 + i % 2 * 8; }
+  FUNCTION int column(int i) const { return first_column + i / (2 * kSlabs) * kTilesAcross * 32; }
+
+  FUNCTION void fetch(const u16* left, int rows, PARAMETERS) {
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      const int r = min(row(i), rows - 1), c = min(column(i), DEPTH - 8);
+      inputs[i] = *(const Octet*)(left + (i64)r * DEPTH + c);
+      normalized::fetch(fetched[i], r, c, ARGUMENTS);
+    }
+  }
+
+  FUNCTION void finish(const Moments (&moments)[kSlabs * 2], int rows, PARAMETERS) const {
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      const Moments& own = moments[i % (kSlabs * 2)];
+      float values[8];
+      UNROLL for (int l = 0; l < 8; ++l) values[l] = (inputs[i][l] - own.mean) * own.scale;
+      if (row(i) < rows && column(i) < DEPTH) {
+        normalized::finish(values, fetched[i], row(i), column(i), ARGUMENTS);
+      }
+    }
+  }
+};
+#endif
+
+FUNCTION void consume(Ring ring, const Share& share, const char* shared, const u16* unnormalized,
+                      const char* __restrict__ weights, int rows, PARAMETERS) {
   const int lane = threadIdx.x % 32;
   const int warp =
       __shfl_sync(0xffffffffu, threadIdx.x / 32, 0);  // So that it is known to be uniform.
   const int team = warp / (4 * GROUPS), group = warp / 4 % GROUPS;
+#ifdef NORMALIZED
+  const float restore = *(const float*)(weights + TABLE);
+#endif
   AWAIT_INPUTS();
   for (int turn = team; share.first_tile + turn * share.stride < share.tiles; turn += TEAMS) {
     const int tile = share.first_tile + turn * share.stride;
@@ -145,13 +170,24 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, int row
     auto row_of = [&](int chunk) { return first_row + chunk / 2 % kSlabs * 64 + chunk % 2 * 8; };
     auto column_of = [&](int chunk) { return first_column + chunk / (2 * kSlabs) * 32; };
     Fetched fetched[kAhead];
+#ifdef NORMALIZED
+    Moments moments[kSlabs * 2];
+    Corrections corrections[kAhead];
+#endif
     auto fetch_chunk = [&](int own) {
       const int chunk = chunk_of(own);
-      fetch(fetched[own % kAhead], min(row_of(chunk), rows - 1),
-            COLUMNS % TILE_COLUMNS == 0 ? column_of(chunk) : min(column_of(chunk), COLUMNS - 8),
-            ARGUMENTS);
+      const int column =
+          COLUMNS % TILE_COLUMNS == 0 ? column_of(chunk) : min(column_of(chunk), COLUMNS - 8);
+      fetch(fetched[own % kAhead], min(row_of(chunk), rows - 1), column, ARGUMENTS);
+#ifdef NORMALIZED
+      corrections[own % kAhead].fetch(weights, column);
+#endif
     };
     UNROLL for (int own = 0; own < kAhead; ++own) fetch_chunk(own);
+#ifdef STORES_NORM
+    NormalizedShare stored{first_row, tile % kTilesAcross * 32 + lane % 4 * 8};
+    if (stored.kEarly) stored.fetch(unnormalized, rows, ARGUMENTS);
+#endif
 
     float sums[kSlabs][TILE_COLUMNS / 2];
     if (TEAMS > 1) {
@@ -172,9 +208,17 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, int row
       commit_products();
       await_products<1>();
       if (step > 0) leave(last_empty, lane);
+#ifdef NORMALIZED
+      UNROLL for (int i = 0; i < kSlabs * 2; ++i) {
+        moments[i].add(ring.left() + (row_of(i) - share.row(tile)) * 128, lane);
+      }
+#endif
       last_empty = ring.empty();
     }
     if (TEAMS > 1 && lane == 0) arrive(ring.turn(team ^ 1));
+#ifdef NORMALIZED
+    UNROLL for (int i = 0; i < kSlabs * 2; ++i) moments[i].conclude();
+#endif
     await_products<0>();
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
     leave(last_empty, lane);
@@ -206,19 +250,27 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, int row
         float* to = values + part % 2 * 4;
         to[0] += some.x, to[1] += some.y, to[2] += some.z, to[3] += some.w;
       }
+#ifdef NORMALIZED
+      corrections[own % kAhead].apply(values, moments[own % (kSlabs * 2)], restore);
+#endif
       const int row = row_of(chunk_of(own)), column = column_of(chunk_of(own));
       if (row < rows && (COLUMNS % TILE_COLUMNS == 0 || column < COLUMNS)) {
         finish(values, fetched[own % kAhead], row, column, ARGUMENTS);
       }
       if (own + kAhead < kOwnChunks) fetch_chunk(own + kAhead);
     }
+#ifdef STORES_NORM
+    if (!stored.kEarly) stored.fetch(unnormalized, rows, ARGUMENTS);
+    stored.finish(moments, rows, ARGUMENTS);
+#endif
   }
 }
 
 // Several working warpgroups need the registers of a whole further one, which a lone one does not.
 extern "C" __global__ void __launch_bounds__(kWorkers == 128 ? 160 : kWorkers + 128,
                                              kWorkers == 128 ? 2 : 1)
-    run(const __grid_constant__ TensorMap left, const char* weights, Sizes sizes, PARAMETERS) {
+    run(const __grid_constant__ TensorMap left, const u16* unnormalized,
+        const char* __restrict__ weights, Sizes sizes, PARAMETERS) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
   const Share share(sizes.rows);
@@ -246,7 +298,7 @@ extern "C" __global__ void __launch_bounds__(kWorkers == 128 ? 160 : kWorkers + 
     if (PAIR) __syncwarp(), sync_cluster();
   } else {
     if (kWorkers > 128) claim_registers<kWorkers == 256 ? 232 : 160>();
-    consume(ring, share, shared, sizes.rows, ARGUMENTS);
+    consume(ring, share, shared, unnormalized, weights, sizes.rows, ARGUMENTS);
     if (PAIR) __syncwarp(), sync_cluster();
   }
 }
