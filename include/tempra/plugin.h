@@ -159,7 +159,8 @@ typedef struct tempra_plugin {
   int (*compile)(tempra_device* device, const tempra_region* region, const char* tactic,
                  void (*emit)(void* user, tempra_bytes code), void* user);
 
-  /* Running. None of these compiles or times anything. */
+  /* Running. None of these compiles or times anything. One kernel may stand in for all that have
+   * its tactic and code, and whose regions differ from its own only in their typical sizes. */
   int (*load)(tempra_device* device, const tempra_region* region, const char* tactic,
               tempra_bytes code, tempra_kernel** kernel);
   void (*unload)(tempra_kernel* kernel);

@@ -1,228 +1,206 @@
 #include "builder/builder.h"
 
 #include <algorithm>
+#include <list>
 
-#include "base/dtype.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "builder/close_calls.h"
-#include "builder/lower.h"
-#include "builder/partition.h"
-#include "ir/text.h"
-#include "runtime/executor.h"
+#include "builder/ladder.h"
+#include "builder/points.h"
 
 namespace tempra::builder {
 namespace {
 
-using ir::Op;
-using ir::ValueId;
+/// By effort, how many regions may be tuned again at other sizes. Timing is slow where a launch
+/// keeps the host busy, and sizes matter less there.
+constexpr size_t kRegionBudget[] = {0, 80, 240, 720};
+constexpr size_t kSynchronousRegionBudget[] = {0, 0, 0, 80};
 
-std::string precision_of(const Region& region, uint32_t flags) {
-  const ir::Graph& graph = region.graph;
-  DType dtype = graph.dtype(graph.outputs[0]);
-  bool product = false;
-  for (const ir::Node& node : graph.nodes) {
-    if (!is_anchor(node.op)) continue;
-    dtype = graph.dtype(node.inputs[0]);
-    product = node.op == Op::matmul || node.op == Op::conv || node.op == Op::attention;
-    if (product) break;
-  }
-  switch (dtype) {
-    case DType::float64: return "fp64";
-    case DType::float32: return product && (flags & TEMPRA_REGION_TF32) != 0 ? "tf32" : "fp32";
-    case DType::float16: return "fp16";
-    case DType::bfloat16: return "bf16";
-    default: return std::string(dtype_name(dtype));
-  }
-}
-
-/// A concat of more parts than a region may read, as a tree.
-ValueId concat_in_groups(ir::Builder& builder, std::vector<ValueId> parts, int64_t axis) {
-  while (std::ssize(parts) > kMostRegionInputs) {
-    std::vector<ValueId> groups;
-    for (auto first = parts.begin(); first != parts.end();) {
-      auto last = first + std::min<ptrdiff_t>(kMostRegionInputs, parts.end() - first);
-      groups.push_back(builder.concat({first, last}, axis));
-      first = last;
-    }
-    parts = std::move(groups);
-  }
-  return builder.concat(parts, axis);
-}
-
-class Planner {
+/// Plans each profile at its opt sizes, and at a ladder of others.
+class Build {
  public:
-  Planner(const std::shared_ptr<const plan::Model>& model, device::Device& device,
-          const Tuning& options)
+  Build(const std::shared_ptr<const plan::Model>& model, device::Device& device,
+        const Tuning& options)
       : model_(*model),
+        options_(options),
         weights_(std::make_shared<runtime::WeightStore>(
             model, device, std::make_shared<device::Account>(device::Account{"a build"}))),
         regions_(device, model->region_flags, options),
         tuner_(regions_, *weights_, options),
-        graph_(model->graph) {}
+        work_(measure_work(model->graph)) {}
 
   plan::Plan run() {
+    const ir::Symbols& symbols = *model_.graph.symbols;
+    for (int profile = 0; profile < symbols.profile_count(); ++profile) {
+      add_point(profile, symbols.in_profile(profile), true);
+    }
+    add_ladders();
     while (!try_to_plan()) {
     }
-    auto host = [](const plan::Step& step) { return step.kind > plan::Step::Kind::require; };
-    const auto& steps = draft_plan_.blocks[0].steps;
-    if (regions_.device().captures() && std::none_of(steps.begin(), steps.end(), host)) {
-      settle_close_calls(uses_, regions_, tuner_, [&] { return make_engine(); });
-    }
-    std::unique_ptr<runtime::Engine> engine = make_engine();
-    plan::Plan plan = engine->plan();
-    plan.weight_bytes = engine->weight_bytes();
-    plan.arena_bytes = runtime::Executor(*engine).planned_arena();
+    std::unique_ptr<runtime::Engine> holds_weights = settle();
+    std::vector<LoadedPlan> plans;
+    for (const Point& point : points_) plans.push_back(point.planner.finish());
+    plan::Plan plan =
+        combine_points(std::move(plans), symbols.profile_count(), work_, weights_, options_);
     tuner_.sign(plan);
-    dump("layers.ir", [&] { return layers_text(); });
+    dump("layers.ir", [&] { return points_.front().planner.layers_text(); });
     return plan;
   }
 
  private:
-  /// False where it has learned something that calls for another try.
-  bool try_to_plan() {
-    while (decompose()) forced_.clear();
-    drafts_.clear();
-    add_draft(graph_);
-    if (split_refused()) return false;
+  struct Point {
+    Planner planner;
+    bool required;
+    int64_t work;
+    const std::set<int>* drafted = nullptr;  // Null until there is a draft that holds.
+  };
 
-    std::set<int> ids;
-    for (const Draft& draft : drafts_) ids.merge(regions_of(draft));
-    size_t viable = count_viable(ids);
-    tuner_.tune(ids);
-    if (count_viable(ids) < viable) return false;
+  void add_point(int profile, const ir::Symbols& symbols, bool required) {
+    points_.push_back({{model_, profile, symbols, regions_, tuner_},
+                       required,
+                       work_.evaluate(symbols.typical())});
+  }
 
-    for (Draft& draft : drafts_) choose_layouts(draft, regions_);
-    draft_plan_ = lower(drafts_, model_);
-    join_layers(draft_plan_, model_, regions_, [&](const auto& joined) { tuner_.tune(joined); });
-    uses_.clear();
-    ids.clear();
-    for (const plan::Step* layer : draft_plan_.layers()) {
-      if (regions_[layer->kernel].winner < 0) refuse(layer->name, regions_[layer->kernel]);
-      ++uses_[layer->kernel];
-      ids.insert(layer->kernel);
+  /// The most that the values at a layer's edge may take. Tuning needs a few times as much.
+  uint64_t memory_for_a_layer() const {
+    constexpr uint64_t kShare = 4;
+    uint64_t limit = regions_.device().allocator().limit();
+    for (const plan::Weight& weight : model_.weights) {
+      limit -= std::min<uint64_t>(limit, weight.tensor.byte_size());
     }
-    return tuner_.load_winners(ids);
+    return limit / kShare;
   }
 
-  size_t count_viable(const std::set<int>& ids) {
-    return std::count_if(ids.begin(), ids.end(), [&](int id) { return regions_[id].viable(); });
-  }
-
-  /// The node's region, were it a layer alone.
-  const Region& alone(const ir::Graph& graph, const ir::Node& node) {
-    Piece piece = extract(graph, node.output(), [](ValueId) { return true; });
-    return regions_[add_piece(piece, graph, name_of(node), model_, regions_).region];
-  }
-
-  /// Spells out the composites that the device does not take whole. False if there were none.
-  bool decompose() {
-    bool changed = false;
-    auto rule = [&](ir::Builder& builder, const ir::Graph& source, const ir::Node& node,
-                    const std::vector<ValueId>& inputs) -> std::optional<std::vector<ValueId>> {
-      if (node.op == Op::concat && std::ssize(inputs) > kMostRegionInputs) {
-        changed = true;
-        return {{concat_in_groups(builder, inputs, node.integer("axis"))}};
-      }
-      if (!ir::is_composite(node.op) || alone(source, node).viable()) return std::nullopt;
-      changed = true;
-      return {{ir::decompose(builder, node, inputs)}};
-    };
-    ir::Graph rewritten = ir::rewrite(graph_, rule);
-    if (changed) graph_ = std::move(rewritten);
-    return changed;
-  }
-
-  int add_draft(const ir::Graph& graph) {
-    auto index = static_cast<int>(drafts_.size());
-    drafts_.push_back(make_draft(graph, forced_[index], model_, regions_));
-    for (ir::NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
-      const ir::Node& node = graph.nodes[id];
-      std::vector<int> blocks;
-      if (node.op == Op::if_)
-        blocks = {add_draft(node.graph("then")), add_draft(node.graph("else"))};
-      if (node.op == Op::while_) blocks = {add_draft(node.graph("body"))};
-      if (!blocks.empty()) drafts_[index].blocks[id] = blocks;
+  /// Profiles share the budget, and take turns in the order of points.
+  void add_ladders() {
+    bool synchronous = regions_.device().is_synchronous();
+    size_t budget = (synchronous ? kSynchronousRegionBudget : kRegionBudget)[options_.effort];
+    if (budget == 0 || work_.is_constant()) return;
+    const ir::Symbols& whole = *model_.graph.symbols;
+    std::vector<std::vector<Rung>> ladders;
+    size_t sized = 1;
+    for (Point& point : points_) {
+      ladders.push_back(make_ladder(model_.graph,
+                                    whole.in_profile(static_cast<int>(ladders.size())), work_,
+                                    memory_for_a_layer()));
+      if (ladders.back().empty()) continue;
+      point.drafted = &point.planner.draft();
+      sized = std::max<size_t>(
+          sized, std::count_if(point.drafted->begin(), point.drafted->end(),
+                               [&](int id) { return !regions_[id].graph.symbols->table.empty(); }));
     }
-    return index;
-  }
-
-  /// Cuts each layer that has no tactic: after its anchor, then before it, then into single nodes.
-  bool split_refused() {
-    bool any = false;
-    for (int index = 0; index < std::ssize(drafts_); ++index) {
-      const Draft& draft = drafts_[index];
-      const ir::Graph& graph = *draft.graph;
-      for (const Site& site : draft.sites) {
-        if (!site.variants.empty()) continue;
-        bool cut = false;
-        auto force = [&](ValueId value) {
-          if (draft.stored[value] || graph.constant(value) != nullptr) return;
-          forced_[index].insert(value);
-          cut = true;
-        };
-        if (site.anchor != nullptr) force(site.anchor->output());
-        if (site.anchor != nullptr && !cut) {
-          for (ValueId input : site.anchor->inputs) force(input);
+    size_t ranged =
+        std::count_if(ladders.begin(), ladders.end(), [](auto& x) { return !x.empty(); });
+    size_t each = std::max<size_t>(budget / sized / std::max<size_t>(ranged, 1), 2);
+    for (size_t rung = 0; rung + 1 < each; ++rung) {
+      for (int profile = 0; profile < std::ssize(ladders); ++profile) {
+        if (rung >= ladders[profile].size()) continue;
+        ir::Symbols symbols = whole.in_profile(profile);
+        for (size_t id = 0; id < symbols.table.size(); ++id) {
+          symbols.table[id].typical = ladders[profile][rung].sizes[id];
         }
-        for (size_t i = 0, count = cut ? 0 : site.nodes.size(); i < count; ++i) {
-          force(graph.nodes[site.nodes[i]].output());
-        }
-        if (!cut) refuse(site.name, alone(graph, *graph.producer(site.root)));
-        any = true;
+        add_point(profile, symbols, false);
       }
     }
-    return any;
+    if (ranged > 0) log_line(Severity::debug, "tuning at {} sizes", points_.size());
   }
 
-  [[noreturn]] void refuse(const std::string& layer, const Region& region) const {
-    throw Error(
-        tuner_.ran_out_of_memory(region) ? ErrorCode::out_of_memory : ErrorCode::unsupported,
-        fmt::format("{} has no tactic that works for layer {} ({}): {}", regions_.device().text(),
-                    quote(layer), region.summary(), region.failures()),
-        layer);
-  }
-
-  std::unique_ptr<runtime::Engine> make_engine() {
-    auto plan = std::make_shared<plan::Plan>(draft_plan_);
-    plan->target = runtime::fingerprint(regions_.device());
-    runtime::Engine::Kernels kernels;
-    std::map<int, int> places;
-    for (const auto& entry : uses_) {
-      const Region& region = regions_[entry.first];
-      const Option& winner = region.options[region.winner];
-      places[entry.first] = static_cast<int>(kernels.size());
-      kernels.push_back(winner.kernel);
-      plan::Kernel kernel{region.binary, winner.tactic.name, winner.tactic.flags,
-                          winner.code.value(), precision_of(region, regions_.flags())};
-      for (const Option& option : region.options) kernel.candidates.push_back(option.result);
-      plan->kernels.push_back(std::move(kernel));
-    }
-    for (plan::Block& block : plan->blocks) {
-      for (plan::Step& step : block.steps) {
-        if (step.kind == plan::Step::Kind::launch) step.kernel = places.at(step.kernel);
+  /// Runs a stage for each point. A ladder does without one that has no tactics or no memory.
+  template <typename Stage>
+  void for_each_point(Stage stage) {
+    points_.remove_if([&](Point& point) {
+      try {
+        stage(point);
+        return false;
+      } catch (const Error& error) {
+        bool unfit =
+            error.code() == ErrorCode::unsupported || error.code() == ErrorCode::out_of_memory;
+        if (point.required || !unfit) throw;
+        log_line(Severity::debug, "a point is left out: {}", error.what());
+        return true;
       }
-    }
-    return std::make_unique<runtime::Engine>(plan, weights_, regions_.threads(), kernels);
-  }
-
-  std::string layers_text() {
-    return join(draft_plan_.layers(), "\n", [&](const plan::Step* layer) {
-      const Region& region = regions_[layer->kernel];
-      return fmt::format("{}: {}, {} us\n{}", quote(layer->name),
-                         region.options[region.winner].tactic.name, region.cost(),
-                         ir::to_text(region.graph));
     });
   }
 
+  /// False where memory ran out, and the largest point that is not required was left out.
+  bool tune(const std::set<int>& ids) {
+    try {
+      tuner_.tune(ids);
+      return true;
+    } catch (const Error& error) {
+      auto largest = std::max_element(points_.begin(), points_.end(), [](auto& a, auto& b) {
+        return std::pair(!a.required, a.work) < std::pair(!b.required, b.work);
+      });
+      if (error.code() != ErrorCode::out_of_memory || largest->required) throw;
+      log_line(Severity::debug, "a point is left out: {}", error.what());
+      points_.erase(largest);
+      return false;
+    }
+  }
+
+  /// False where it has learned something that calls for another try.
+  bool try_to_plan() {
+    std::set<int> ids;
+    for_each_point([&](Point& point) {
+      if (point.drafted == nullptr || point.planner.must_draft_again()) {
+        point.drafted = &point.planner.draft();
+      }
+      ids.insert(point.drafted->begin(), point.drafted->end());
+    });
+    if (!tune(ids)) return false;
+    auto lost = [](const Point& point) { return point.planner.must_draft_again(); };
+    if (std::any_of(points_.begin(), points_.end(), lost)) return false;
+
+    ids.clear();
+    for_each_point([&](Point& point) {
+      point.planner.lay_out();
+      if (points_.size() > 1) ids.merge(point.planner.joins());
+    });
+    if (!tune(ids)) return false;
+
+    ids.clear();
+    for_each_point([&](Point& point) {
+      point.planner.join();
+      for (auto [id, count] : point.planner.uses()) ids.insert(id);
+    });
+    return tuner_.load_winners(ids);
+  }
+
+  std::unique_ptr<runtime::Engine> make_engine(const Point& point) const {
+    LoadedPlan loaded = point.planner.finish();
+    return std::make_unique<runtime::Engine>(std::make_shared<plan::Plan>(std::move(loaded.plan)),
+                                             weights_, options_.threads, std::move(loaded.kernels));
+  }
+
+  /// Settles the close calls, each point in its share of the time that is left. With several points
+  /// it gives the first one's engine, which has kept its weights on the device for the others.
+  std::unique_ptr<runtime::Engine> settle() {
+    auto host = [](const ir::Node& node) {
+      return ir::is_host(node.op) && node.op != ir::Op::require;
+    };
+    const auto& nodes = model_.graph.nodes;
+    if (!regions_.device().captures() || std::any_of(nodes.begin(), nodes.end(), host)) return {};
+    std::unique_ptr<runtime::Engine> first;
+    auto deadline = tuner_.close_calls_deadline();
+    auto left = std::ssize(points_);
+    for (const Point& point : points_) {
+      auto now = std::chrono::steady_clock::now();
+      settle_close_calls(
+          point.planner.uses(), regions_, tuner_, [&] { return make_engine(point); },
+          now + (deadline - now) / left--);
+      if (!first && left > 0) first = make_engine(point);
+    }
+    return first;
+  }
+
   const plan::Model& model_;
+  const Tuning& options_;
   std::shared_ptr<runtime::WeightStore> weights_;
   RegionTable regions_;
   Tuner tuner_;
-  ir::Graph graph_;
-  std::map<int, std::set<ValueId>> forced_;  // By draft.
-  std::vector<Draft> drafts_;
-  plan::Plan draft_plan_;
-  std::map<int, int> uses_;
+  const Dim work_;
+  std::list<Point> points_;  // The required ones, then the rest from the most wanted.
 };
 
 }  // namespace
@@ -232,7 +210,7 @@ plan::Plan make_plan(const std::shared_ptr<const plan::Model>& model, device::De
   // Tuning's memory goes back to the device, however the build ends.
   auto trim = [](device::Allocator* allocator) { allocator->trim(); };
   std::unique_ptr<device::Allocator, decltype(trim)> at_end(&device.allocator());
-  return Planner(model, device, options).run();
+  return Build(model, device, options).run();
 }
 
 }  // namespace tempra::builder

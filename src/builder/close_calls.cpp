@@ -51,15 +51,16 @@ class Runner {
 TensorMap random_inputs(const runtime::Engine& engine) {
   device::Stream stream(engine.device(), 1);
   TensorMap inputs;
-  for (const TensorInfo& info : engine.model().inputs()) {
-    ir::Ints shape;
-    for (const DimInfo& dim : info.shape) shape.push_back(dim.opt);
-    Tensor host(info.dtype, shape);
+  const ir::Graph& graph = engine.model().graph;
+  for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    const ir::Type& type = graph.type(graph.inputs[i]);
+    ir::Ints shape = evaluate(type.shape, engine.plan().points[0].symbols.typical());
+    Tensor host(type.dtype, shape);
     fill_random(host, inputs.size());
-    Tensor tensor = engine.device().make_tensor(info.dtype, shape);
+    Tensor tensor = engine.device().make_tensor(type.dtype, shape);
     stream.upload(engine.device().locate(tensor), host.data(), host.byte_size());
     stream.synchronize();
-    inputs.emplace(info.name, tensor);
+    inputs.emplace(graph.input_names[i], tensor);
   }
   return inputs;
 }
@@ -100,9 +101,9 @@ std::vector<Challenge> find_challenges(const std::map<int, int>& uses, RegionTab
 }  // namespace
 
 void settle_close_calls(const std::map<int, int>& uses, RegionTable& regions, Tuner& tuner,
-                        const MakeEngine& make_engine) {
+                        const MakeEngine& make_engine,
+                        std::chrono::steady_clock::time_point deadline) {
   std::vector<Challenge> challenges = find_challenges(uses, regions, tuner.close_call());
-  auto deadline = tuner.close_calls_deadline();
   TensorMap inputs;
   std::unique_ptr<Runner> holder;
   for (size_t i = 0; i < challenges.size() && std::chrono::steady_clock::now() < deadline; ++i) {

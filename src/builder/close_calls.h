@@ -9,9 +9,10 @@ namespace tempra::builder {
 using MakeEngine = std::function<std::unique_ptr<runtime::Engine>()>;
 
 /// Neighbours change a layer's time, through caches and overlapped launches. This tries each
-/// region's close rivals in the whole graph, for a few seconds at most, and keeps those that win.
+/// region's close rivals in the whole graph, until the deadline, and keeps those that win.
 /// `uses` counts the layers that have each region.
 void settle_close_calls(const std::map<int, int>& uses, RegionTable& regions, Tuner& tuner,
-                        const MakeEngine& make_engine);
+                        const MakeEngine& make_engine,
+                        std::chrono::steady_clock::time_point deadline);
 
 }  // namespace tempra::builder

@@ -20,7 +20,10 @@ constexpr int kMaxNesting = 64;
 // Each message's fields. Values are numbered in the order of their definition, inputs first.
 // Integers are sint64, and a Dim is its text.
 struct ModuleField {
-  enum { version = 1, symbol, graph };
+  enum { version = 1, symbol, graph, profile };
+};
+struct ProfileField {
+  enum { symbol = 1 };
 };
 struct SymbolField {
   enum { name = 1, lower, typical, upper };
@@ -40,6 +43,16 @@ struct AttributeField {
 struct TensorField {
   enum { type = 1, bytes, stored };
 };
+
+std::string encode(const Symbol& symbol) {
+  std::string bytes;
+  Writer out(bytes);
+  out.add_string(SymbolField::name, symbol.name);
+  out.add_sint64(SymbolField::lower, symbol.lower);
+  out.add_sint64(SymbolField::typical, symbol.typical);
+  out.add_sint64(SymbolField::upper, symbol.upper);
+  return bytes;
+}
 
 class Encoder {
  public:
@@ -143,6 +156,9 @@ class Decoder {
                  kVersion);
           }
           break;
+        case delimited(ModuleField::profile):
+          symbols_->profiles.push_back(profile(in.get_message()));
+          break;
         case delimited(ModuleField::symbol): symbols_->add(symbol(in.get_message())); break;
         case delimited(ModuleField::graph): return graph(in.get_message());
         default: in.skip();
@@ -150,13 +166,6 @@ class Decoder {
     }
     damaged("it has no nodes or outputs");
   }
-
- private:
-  struct Port {
-    std::string name;
-    int64_t value = -1;
-    Type type;
-  };
 
   static Symbol symbol(Reader in) {
     Symbol symbol;
@@ -171,6 +180,24 @@ class Decoder {
     }
     if (symbol.lower > symbol.upper) damaged("a size has an empty range");
     return symbol;
+  }
+
+ private:
+  struct Port {
+    std::string name;
+    int64_t value = -1;
+    Type type;
+  };
+
+  std::vector<Symbol> profile(Reader in) const {
+    std::vector<Symbol> own;
+    while (in.next(ProfileField::symbol, protozero::pbf_wire_type::length_delimited)) {
+      const Symbol& added = own.emplace_back(symbol(in.get_message()));
+      if (own.size() > symbols_->table.size()) damaged("a profile has too many sizes");
+      const Symbol& whole = symbols_->table[own.size() - 1];
+      if (added.lower < whole.lower || added.upper > whole.upper) damaged("a profile is too wide");
+    }
+    return own;
   }
 
   Port port(Reader in) const {
@@ -316,11 +343,14 @@ std::string to_binary(const Graph& graph, const StoreTensor& store) {
   Writer out(bytes);
   out.add_sint64(ModuleField::version, kVersion);
   for (const Symbol& symbol : graph.symbols->table) {
-    Writer fields(out, ModuleField::symbol);
-    fields.add_string(SymbolField::name, symbol.name);
-    fields.add_sint64(SymbolField::lower, symbol.lower);
-    fields.add_sint64(SymbolField::typical, symbol.typical);
-    fields.add_sint64(SymbolField::upper, symbol.upper);
+    out.add_message(ModuleField::symbol, encode(symbol));
+  }
+  for (const std::vector<Symbol>& profile : graph.symbols->profiles) {
+    std::string fields;
+    for (const Symbol& symbol : profile) {
+      Writer(fields).add_message(ProfileField::symbol, encode(symbol));
+    }
+    out.add_message(ModuleField::profile, fields);
   }
   out.add_message(ModuleField::graph, Encoder(store).graph(graph));
   return bytes;
@@ -332,6 +362,23 @@ Graph from_binary(std::string_view bytes, const FetchTensor& fetch) {
   } catch (const protozero::exception& error) {
     damaged(error.what());
   }
+}
+
+std::string without_typical(std::string_view bytes) {
+  std::string rest;
+  Writer out(rest);
+  for (Reader in(bytes.data(), bytes.size()); in.next();) {
+    if (in.tag_and_type() == delimited(ModuleField::symbol)) {
+      Symbol symbol = Decoder::symbol(in.get_message());
+      symbol.typical = 0;
+      out.add_message(ModuleField::symbol, encode(symbol));
+    } else if (in.tag_and_type() == delimited(ModuleField::graph)) {
+      out.add_message(ModuleField::graph, in.get_view());
+    } else {
+      in.skip();
+    }
+  }
+  return rest;
 }
 
 }  // namespace tempra::ir

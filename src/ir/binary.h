@@ -21,5 +21,8 @@ using FetchTensor = std::function<Tensor(uint64_t number)>;
 std::string to_binary(const Graph& graph, const StoreTensor& store = {});
 /// Checks all that it reads, as a Builder does.
 Graph from_binary(std::string_view bytes, const FetchTensor& fetch = {});
+/// Bytes that are equal for graphs that differ only in typical sizes. `bytes` must be a sound
+/// graph.
+std::string without_typical(std::string_view bytes);
 
 }  // namespace tempra::ir

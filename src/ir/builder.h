@@ -104,6 +104,10 @@ using Rule = std::function<std::optional<std::vector<ValueId>>(
 /// Rebuilds `graph` through `rule`, in order, subgraphs first. New nodes get the old one's origins.
 Graph rewrite(const Graph& graph, const Rule& rule);
 
+/// Rebuilds `graph` over another table of the same symbols. Where its bounds are narrower, sizes
+/// become as simple as those allow: a symbol with one value becomes a constant.
+Graph with_symbols(const Graph& graph, const std::shared_ptr<Symbols>& symbols);
+
 /// Adds the nodes of `body` to `builder` on these arguments, and gives its results.
 std::vector<ValueId> inline_graph(Builder& builder, const Graph& body,
                                   const std::vector<ValueId>& arguments, const Rule& rule = {});

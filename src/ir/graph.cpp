@@ -34,10 +34,28 @@ Dim Symbols::dim(int id) const {
   return Dim::symbol(id, table[id].lower, table[id].upper);
 }
 
+Shape Symbols::adopt(Shape shape) const {
+  for (Dim& size : shape) {
+    if (!size.is_constant()) size = size.substitute([&](int id) { return dim(id); });
+  }
+  return shape;
+}
+
 Ints Symbols::typical() const {
   Ints values;
   for (const Symbol& symbol : table) values.push_back(symbol.typical);
   return values;
+}
+
+const Symbol& Symbols::in_profile(int profile, int id) const {
+  return !profiles.empty() && id < std::ssize(profiles[profile]) ? profiles[profile][id]
+                                                                 : table[id];
+}
+
+Symbols Symbols::in_profile(int profile) const {
+  Symbols own;
+  for (int id = 0; id < std::ssize(table); ++id) own.table.push_back(in_profile(profile, id));
+  return own;
 }
 
 std::string Symbols::name(int id) const {

@@ -43,10 +43,20 @@ struct Symbol {
 /// A graph shares one table with its subgraphs and with the graphs rewritten from it.
 struct Symbols {
   std::vector<Symbol> table;
+  /// Where the sizes come in several profiles, each one's own start of the table. A run must lie
+  /// within one of them; `table` spans them all, and has the first one's typical values.
+  std::vector<std::vector<Symbol>> profiles;
 
   Dim add(Symbol symbol);
   Dim dim(int id) const;
+  /// Sizes over another table of the same symbols, with this one's bounds.
+  Shape adopt(Shape shape) const;
   Ints typical() const;
+  /// At least 1: with no `profiles`, the table itself is one.
+  int profile_count() const { return profiles.empty() ? 1 : static_cast<int>(profiles.size()); }
+  const Symbol& in_profile(int profile, int id) const;
+  /// The whole table as it is in one profile.
+  Symbols in_profile(int profile) const;
   /// The model's name for the symbol, or "s<id>". For people, never for generated code.
   std::string name(int id) const;
 };

@@ -38,4 +38,34 @@ Graph rewrite(const Graph& graph, const Rule& rule) {
   return std::move(builder).finish();
 }
 
+Graph with_symbols(const Graph& graph, const std::shared_ptr<Symbols>& symbols) {
+  Builder builder(symbols);
+  auto moved = [&](const Type& type) { return Type{type.dtype, symbols->adopt(type.shape)}; };
+  std::vector<ValueId> mapped(graph.values.size(), -1);
+  for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    mapped[graph.inputs[i]] =
+        builder.input(moved(graph.type(graph.inputs[i])), graph.input_names[i]);
+  }
+  for (const Node& original : graph.nodes) {
+    Node node = original;
+    for (ValueId& input : node.inputs) input = mapped[input];
+    for (auto& [name, value] : node.attributes) {
+      if (auto* shape = std::get_if<Shape>(&value)) *shape = symbols->adopt(*shape);
+      if (auto* body = std::get_if<GraphPtr>(&value)) {
+        *body = std::make_shared<const Graph>(with_symbols(**body, symbols));
+      }
+    }
+    std::vector<Type> declared;
+    for (size_t i = 0; is_host(node.op) && i < node.outputs.size(); ++i) {
+      declared.push_back(moved(graph.type(node.outputs[i])));
+    }
+    std::vector<ValueId> results = builder.add(std::move(node), declared);
+    for (size_t i = 0; i < results.size(); ++i) mapped[original.outputs[i]] = results[i];
+  }
+  for (size_t i = 0; i < graph.outputs.size(); ++i) {
+    builder.output(mapped[graph.outputs[i]], graph.output_names[i]);
+  }
+  return std::move(builder).finish();
+}
+
 }  // namespace tempra::ir

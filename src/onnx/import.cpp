@@ -64,7 +64,7 @@ ir::Graph import_model(const ModelProto& model, TensorReader tensors,
     builder.output(outputs[i].id, std::string(model.graph.outputs[i].name));
   }
   ir::Graph graph = std::move(builder).finish();
-  settle_typical_values(graph, inputs.ranged);
+  settle_sizes(graph, inputs);
   return graph;
 }
 

@@ -6,15 +6,21 @@
 #include <map>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "ir/graph.h"
 #include "tempra/tempra.hpp"
 
 namespace tempra::onnx {
 
+/// By input name. A range also covers the other inputs that share its dimensions' names.
+using Shapes = std::map<std::string, ShapeRange>;
+
 struct ImportOptions {
-  /// By input name. A range also covers the other inputs that share its dimensions' names.
-  std::map<std::string, ShapeRange> shapes;
+  Shapes shapes;
+  /// More sets of ranges for the same inputs, after `shapes` if there are any. A run must lie
+  /// within one set.
+  std::vector<Shapes> profiles;
 };
 
 /// Each size of each input is a constant or a bare symbol. The graph's constants keep the model's

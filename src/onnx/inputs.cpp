@@ -137,9 +137,7 @@ bool solve(const Dim& zero, const Shape& held, int id, const ir::Symbol& symbol,
   return false;
 }
 
-}  // namespace
-
-Inputs declare_inputs(const GraphProto& graph, const ImportOptions& options, ir::Symbols& symbols) {
+Inputs declare(const GraphProto& graph, const Shapes& shapes, ir::Symbols& symbols) {
   Inputs inputs;
   std::set<std::string_view> names;
   for (const ValueProto& input : graph.inputs) {
@@ -158,7 +156,7 @@ Inputs declare_inputs(const GraphProto& graph, const ImportOptions& options, ir:
       fail(error.code(), "input {}: {}", quote(input.name), error.what());
     }
   }
-  for (const auto& [name, range] : options.shapes) {
+  for (const auto& [name, range] : shapes) {
     if (names.contains(name)) continue;
     fail(ErrorCode::invalid_argument, "a shape is given for {}, but the model's inputs are {}",
          quote(name), join(names, ", ", quote));
@@ -167,8 +165,8 @@ Inputs declare_inputs(const GraphProto& graph, const ImportOptions& options, ir:
   for (bool ranged : {true, false}) {
     for (size_t i = 0; i < inputs.values.size(); ++i) {
       const ValueProto& input = *inputs.values[i];
-      auto range = options.shapes.find(std::string(input.name));
-      if (ranged != (range != options.shapes.end())) continue;
+      auto range = shapes.find(std::string(input.name));
+      if (ranged != (range != shapes.end())) continue;
       inputs.types[i].shape =
           ranged ? declarer.ranged(input, range->second) : declarer.unranged(input);
     }
@@ -176,11 +174,11 @@ Inputs declare_inputs(const GraphProto& graph, const ImportOptions& options, ir:
   return inputs;
 }
 
-void settle_typical_values(const ir::Graph& graph, const std::set<int>& ranged) {
+void settle(const ir::Graph& graph, const std::set<int>& ranged, ir::Symbols& symbols) {
   std::vector<const ir::Node*> requirements;
   collect_requirements(graph, requirements);
-  std::vector<ir::Symbol>& table = graph.symbols->table;
-  Ints values = graph.symbols->typical();
+  std::vector<ir::Symbol>& table = symbols.table;
+  Ints values = symbols.typical();
   Shape held;
   for (const ir::Node* node : requirements) {
     const Dim& zero = node->dims("values")[0];
@@ -202,6 +200,83 @@ void settle_typical_values(const ir::Graph& graph, const std::set<int>& ranged) 
     }
   }
   for (size_t id = 0; id < table.size(); ++id) table[id].typical = values[id];
+}
+
+template <typename Body>
+void in_profile(size_t index, Body body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    throw Error(error.code(), fmt::format("profile {}: {}", index, error.what()), error.node());
+  }
+}
+
+/// Ranges that span all the profiles, with the first one's opt.
+Shapes span_profiles(const GraphProto& graph, const std::vector<Shapes>& profiles) {
+  auto names = [](const Shapes& shapes) {
+    return shapes.empty()
+               ? "no input"
+               : join(shapes, ", ", [](const auto& entry) { return quote(entry.first); });
+  };
+  Shapes all = profiles[0];
+  for (size_t i = 0; i < profiles.size(); ++i) {
+    in_profile(i, [&] {
+      ir::Symbols scratch;
+      declare(graph, profiles[i], scratch);
+      auto same_name = [](const auto& a, const auto& b) { return a.first == b.first; };
+      if (!std::equal(all.begin(), all.end(), profiles[i].begin(), profiles[i].end(), same_name)) {
+        fail(ErrorCode::invalid_argument,
+             "expected shapes for {}, as in the first, found them for {}", names(all),
+             names(profiles[i]));
+      }
+      for (const auto& [name, range] : profiles[i]) {
+        ShapeRange& whole = all.at(name);
+        if (range.opt.size() != whole.opt.size()) {
+          fail(ErrorCode::invalid_argument, "input {}: expected rank {}, as in the first, found {}",
+               quote(name), whole.opt.size(), shape_text(range.opt));
+        }
+        for (size_t axis = 0; axis < range.opt.size(); ++axis) {
+          whole.min[axis] = std::min(whole.min[axis], range.min[axis]);
+          whole.max[axis] = std::max(whole.max[axis], range.max[axis]);
+        }
+      }
+    });
+  }
+  return all;
+}
+
+}  // namespace
+
+Inputs declare_inputs(const GraphProto& graph, const ImportOptions& options, ir::Symbols& symbols) {
+  std::vector<Shapes> profiles = options.profiles;
+  if (profiles.empty() || !options.shapes.empty())
+    profiles.insert(profiles.begin(), options.shapes);
+  if (profiles.size() == 1) return declare(graph, profiles[0], symbols);
+  Inputs inputs = declare(graph, span_profiles(graph, profiles), symbols);
+  for (const Shapes& shapes : profiles) {
+    std::map<int, ir::Symbol>& own = inputs.profiles.emplace_back();
+    for (size_t i = 0; i < inputs.values.size(); ++i) {
+      auto range = shapes.find(std::string(inputs.values[i]->name));
+      for (size_t axis = 0; range != shapes.end() && axis < range->second.opt.size(); ++axis) {
+        auto id = inputs.types[i].shape[axis].symbol_id();
+        if (!id) continue;
+        own[*id] = given_range(*inputs.values[i], range->second, axis);
+        own[*id].name = symbols.table[*id].name;
+      }
+    }
+  }
+  return inputs;
+}
+
+void settle_sizes(const ir::Graph& graph, const Inputs& inputs) {
+  ir::Symbols& symbols = *graph.symbols;
+  settle(graph, inputs.ranged, symbols);
+  for (size_t i = 0; i < inputs.profiles.size(); ++i) {
+    ir::Symbols own{symbols.table};
+    for (const auto& [id, symbol] : inputs.profiles[i]) own.table[id] = symbol;
+    in_profile(i, [&] { settle(graph, inputs.ranged, own); });
+    symbols.profiles.push_back(std::move(own.table));
+  }
 }
 
 }  // namespace tempra::onnx

@@ -15,12 +15,15 @@ struct Inputs {
   std::vector<const ValueProto*> values;
   std::vector<ir::Type> types;
   std::set<int> ranged;  ///< The symbols whose ranges the caller gave.
+  std::vector<std::map<int, ir::Symbol>>
+      profiles;  ///< Those in each profile, if there are several.
 };
 
 Inputs declare_inputs(const GraphProto& graph, const ImportOptions& options, ir::Symbols& symbols);
 
 /// Moves the guessed typical values until the graph's `require` nodes hold, as far as a short
-/// search can. Typical values that the caller gave and that break one are an error.
-void settle_typical_values(const ir::Graph& graph, const std::set<int>& ranged);
+/// search can, and gives the graph its profiles. Typical values that the caller gave and that break
+/// one are an error.
+void settle_sizes(const ir::Graph& graph, const Inputs& inputs);
 
 }  // namespace tempra::onnx

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstring>
+#include <span>
 
 #include "base/dtype.h"
 #include "base/error.h"
@@ -34,6 +35,7 @@ std::string_view bytes_of(const Tensor& tensor) {
   return {tensor.data<const char>(), tensor.byte_size()};
 }
 
+/// Equal engines give equal bytes under any compiler: no call has two arguments that write.
 class Encoder {
  public:
   std::string_view index(const EngineFile& engine, const std::vector<uint64_t>& offsets) {
@@ -42,8 +44,8 @@ class Encoder {
       return std::optional(model.find_weight(tensor));
     }));
     auto weights = list(model.weights, [&](const Weight& weight) {
-      return stored::CreateWeight(out_, static_cast<int>(weight.tensor.dtype()),
-                                  out_.CreateVector(weight.tensor.shape()),
+      auto shape = out_.CreateVector(weight.tensor.shape());
+      return stored::CreateWeight(out_, static_cast<int>(weight.tensor.dtype()), shape,
                                   offsets[&weight - model.weights.data()], texts(weight.names));
     });
     auto plans = list(engine.plans, [&](const auto& plan) { return encode(*plan); });
@@ -55,66 +57,102 @@ class Encoder {
  private:
   template <typename T>
   using Offset = flatbuffers::Offset<T>;
+  using Texts = Offset<flatbuffers::Vector<Offset<flatbuffers::String>>>;
 
+  /// Equal strings are written once. That is how kernels share their code.
   Offset<flatbuffers::String> text(const std::string& bytes) {
     if (out_.GetSize() + bytes.size() > FLATBUFFERS_MAX_BUFFER_SIZE / 2) {
       fail(ErrorCode::unsupported, "an engine file holds at most 1 GiB of graph and code");
     }
-    return out_.CreateString(bytes);
+    return out_.CreateSharedString(bytes);
   }
 
-  template <typename Item, typename Encode>
-  auto list(const std::vector<Item>& items, Encode encode)
+  template <typename Items, typename Encode>
+  auto list(const Items& items, Encode encode)
       -> Offset<flatbuffers::Vector<decltype(encode(items[0]))>> {
     std::vector<decltype(encode(items[0]))> offsets;
-    for (const Item& item : items) offsets.push_back(encode(item));
+    for (const auto& item : items) offsets.push_back(encode(item));
     return out_.CreateVector(offsets);
   }
 
-  Offset<flatbuffers::Vector<Offset<flatbuffers::String>>> texts(
-      const std::vector<std::string>& items) {
-    return list(items, [&](const std::string& item) { return text(item); });
+  Texts texts(const std::vector<std::string>& items) {
+    auto [known, is_new] = lists_.try_emplace(items);
+    if (is_new) known->second = list(items, [&](const std::string& item) { return text(item); });
+    return known->second;
   }
 
   Offset<stored::Kernel> encode(const Kernel& kernel) {
     auto candidates = list(kernel.candidates, [&](const Candidate& candidate) {
-      return stored::CreateCandidate(out_, text(candidate.tactic), candidate.time_us.value_or(-1),
+      auto tactic = text(candidate.tactic);
+      return stored::CreateCandidate(out_, tactic, candidate.time_us.value_or(-1),
                                      candidate.workspace, text(candidate.rejected));
     });
-    return stored::CreateKernel(out_, text(kernel.region), text(kernel.tactic), kernel.tactic_flags,
-                                text(kernel.code), text(kernel.precision), candidates);
+    auto region = text(kernel.region);
+    auto tactic = text(kernel.tactic);
+    auto code = text(kernel.code);
+    return stored::CreateKernel(out_, region, tactic, kernel.tactic_flags, code,
+                                text(kernel.precision), candidates);
   }
 
   Offset<stored::Value> encode(const Value& value) {
-    auto shape = list(value.type.shape, [&](const Dim& dim) { return text(dim.text()); });
-    return stored::CreateValue(out_, static_cast<int>(value.type.dtype), shape, value.weight,
+    std::vector<std::string> shape;
+    for (const Dim& dim : value.type.shape) shape.push_back(dim.text());
+    return stored::CreateValue(out_, static_cast<int>(value.type.dtype), texts(shape), value.weight,
                                value.shares);
   }
 
+  Offset<stored::Step> encode(const Step& step) {
+    auto name = text(step.name);
+    auto nodes = texts(step.nodes);
+    auto inputs = out_.CreateVector(step.inputs);
+    auto outputs = out_.CreateVector(step.outputs);
+    auto symbols = out_.CreateVector(step.symbols);
+    auto blocks = out_.CreateVector(step.blocks);
+    auto zero = text(step.zero.text());
+    return stored::CreateStep(out_, static_cast<int>(step.kind), name, nodes, inputs, outputs,
+                              step.kernel, symbols, blocks, step.carried, zero, text(step.message));
+  }
+
   Offset<stored::Block> encode(const Block& block) {
-    auto steps = list(block.steps, [&](const Step& step) {
-      return stored::CreateStep(out_, static_cast<int>(step.kind), text(step.name),
-                                texts(step.nodes), out_.CreateVector(step.inputs),
-                                out_.CreateVector(step.outputs), step.kernel,
-                                out_.CreateVector(step.symbols), out_.CreateVector(step.blocks),
-                                step.carried, text(step.zero.text()), text(step.message));
-    });
-    return stored::CreateBlock(out_, out_.CreateVector(block.inputs),
-                               out_.CreateVector(block.outputs), steps);
+    auto steps = list(block.steps, [&](const Step& step) { return encode(step); });
+    auto inputs = out_.CreateVector(block.inputs);
+    return stored::CreateBlock(out_, inputs, out_.CreateVector(block.outputs), steps);
+  }
+
+  Offset<stored::Point> encode(const Plan& plan, int index) {
+    const Point& point = plan.points[index];
+    auto each = [&](const auto& items, int first, int end) {
+      return list(std::span(items).subspan(first, end - first),
+                  [&](const auto& item) { return encode(item); });
+    };
+    auto values = each(plan.values, point.first_value, plan.end_value(index));
+    auto blocks = each(plan.blocks, point.block, plan.end_block(index));
+    std::vector<stored::Symbol> symbols;
+    for (const ir::Symbol& symbol : point.symbols.table) {
+      symbols.emplace_back(symbol.lower, symbol.typical, symbol.upper);
+    }
+    return stored::CreatePoint(out_, point.profile, out_.CreateVectorOfStructs(symbols), values,
+                               blocks, point.reach, point.arena_bytes);
   }
 
   Offset<stored::Plan> encode(const Plan& plan) {
     auto kernels = list(plan.kernels, [&](const Kernel& item) { return encode(item); });
-    auto values = list(plan.values, [&](const Value& item) { return encode(item); });
-    auto blocks = list(plan.blocks, [&](const Block& item) { return encode(item); });
-    const Fingerprint& target = plan.target;
-    return stored::CreatePlan(out_, text(target.device.kind), target.device.index,
-                              text(target.name), text(target.architecture), text(target.libraries),
-                              kernels, values, blocks, plan.weight_bytes, plan.arena_bytes,
-                              text(plan.constraints), text(plan.record));
+    auto points = list(plan.points, [&](const Point& point) {
+      return encode(plan, static_cast<int>(&point - plan.points.data()));
+    });
+    auto kind = text(plan.target.device.kind);
+    auto name = text(plan.target.name);
+    auto architecture = text(plan.target.architecture);
+    auto libraries = text(plan.target.libraries);
+    auto work = text(plan.work.text());
+    auto constraints = text(plan.constraints);
+    return stored::CreatePlan(out_, kind, plan.target.device.index, name, architecture, libraries,
+                              kernels, points, work, plan.weight_bytes, plan.arena_bytes,
+                              constraints, text(plan.record));
   }
 
   flatbuffers::FlatBufferBuilder out_;
+  std::map<std::vector<std::string>, Texts> lists_;
 };
 
 void expect(bool holds, std::string_view problem) {
@@ -150,20 +188,31 @@ Kernel decode(const stored::Kernel& in) {
   return kernel;
 }
 
-Plan decode(const stored::Plan& in, const ir::Symbols& symbols) {
+Dim decode(const flatbuffers::String* stored, const ir::Symbols& symbols) {
+  std::string_view text(stored->c_str(), stored->size());
+  return Dim::parse(text, [&](int id) { return symbols.dim(id); });
+}
+
+void decode_point(const stored::Point& in, const ir::Symbols& whole, Plan& plan) {
+  Point point{in.profile(),
+              {whole.table},
+              static_cast<int>(plan.blocks.size()),
+              static_cast<ValueId>(plan.values.size()),
+              in.reach(),
+              in.arena_bytes()};
+  expect(in.symbols()->size() == whole.table.size(), "a point has other symbols than the graph");
+  for (flatbuffers::uoffset_t id = 0; id < in.symbols()->size(); ++id) {
+    stored::Symbol symbol;  // The verifier does not vouch for its alignment.
+    std::memcpy(&symbol, in.symbols()->Data() + id * sizeof symbol, sizeof symbol);
+    expect(symbol.lower() <= symbol.upper(), "a size has an empty range");
+    point.symbols.table[id] = {whole.table[id].name, symbol.lower(), symbol.typical(),
+                               symbol.upper()};
+  }
+  std::map<const flatbuffers::String*, Dim> known;
   auto dim = [&](const flatbuffers::String* stored) {
-    std::string_view text(stored->c_str(), stored->size());
-    return Dim::parse(text, [&](int id) { return symbols.dim(id); });
+    auto [place, is_new] = known.try_emplace(stored);
+    return is_new ? place->second = decode(stored, point.symbols) : place->second;
   };
-  Plan plan{{{Device::parse(in.kind()->str()).kind, in.index()},
-             in.name()->str(),
-             in.architecture()->str(),
-             in.libraries()->str()}};
-  plan.weight_bytes = in.weight_bytes();
-  plan.arena_bytes = in.arena_bytes();
-  plan.constraints = in.constraints()->str();
-  plan.record = in.record()->str();
-  for (const auto* kernel : *in.kernels()) plan.kernels.push_back(decode(*kernel));
   for (const auto* value : *in.values()) {
     ir::Type type{dtype_of(value->dtype()), {}};
     for (const auto* size : *value->shape()) type.shape.push_back(dim(size));
@@ -179,6 +228,21 @@ Plan decode(const stored::Plan& in, const ir::Symbols& symbols) {
            step->message()->str()});
     }
   }
+  plan.points.push_back(std::move(point));
+}
+
+Plan decode(const stored::Plan& in, const ir::Symbols& symbols) {
+  Plan plan{{{Device::parse(in.kind()->str()).kind, in.index()},
+             in.name()->str(),
+             in.architecture()->str(),
+             in.libraries()->str()}};
+  plan.work = decode(in.work(), symbols);
+  plan.weight_bytes = in.weight_bytes();
+  plan.arena_bytes = in.arena_bytes();
+  plan.constraints = in.constraints()->str();
+  plan.record = in.record()->str();
+  for (const auto* kernel : *in.kernels()) plan.kernels.push_back(decode(*kernel));
+  for (const auto* point : *in.points()) decode_point(*point, symbols, plan);
   return plan;
 }
 

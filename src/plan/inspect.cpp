@@ -42,6 +42,40 @@ Json describe(const Step& layer, const Plan& plan, const Device& device) {
           {"tactic", kernel.tactic}, {"candidates", std::move(candidates)}};
 }
 
+Json describe_profiles(const ir::Graph& graph) {
+  Json all = Json::array();
+  for (int profile = 0; profile < graph.symbols->profile_count(); ++profile) {
+    ir::Symbols symbols = graph.symbols->in_profile(profile);
+    Json& inputs = all.emplace_back(Json::object());
+    for (size_t i = 0; i < graph.inputs.size(); ++i) {
+      Json range = {{"min", Json::array()}, {"opt", Json::array()}, {"max", Json::array()}};
+      for (const Dim& dim : symbols.adopt(graph.shape(graph.inputs[i]))) {
+        range["min"].push_back(dim.lower());
+        range["opt"].push_back(dim.evaluate(symbols.typical()));
+        range["max"].push_back(dim.upper() < Dim::kUnbounded ? Json(dim.upper()) : Json());
+      }
+      inputs[graph.input_names[i]] = std::move(range);
+    }
+  }
+  return all;
+}
+
+Json describe_points(const ir::Graph& graph, const Plan& plan) {
+  Json all = Json::array();
+  for (int index = 0; index < std::ssize(plan.points); ++index) {
+    const Point& point = plan.points[index];
+    Json shapes = Json::object();
+    for (size_t i = 0; i < graph.inputs.size(); ++i) {
+      shapes[graph.input_names[i]] =
+          evaluate(graph.shape(graph.inputs[i]), point.symbols.typical());
+    }
+    std::map<std::string, int> tactics;
+    for (const Step* layer : plan.layers(index)) ++tactics[plan.kernels[layer->kernel].tactic];
+    all.push_back({{"profile", point.profile}, {"shapes", shapes}, {"tactics", tactics}});
+  }
+  return all;
+}
+
 }  // namespace
 
 std::string inspect(const Model& model, const std::vector<std::shared_ptr<const Plan>>& plans,
@@ -52,6 +86,8 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
                  {"inputs", describe(model.inputs())},
                  {"outputs", describe(model.outputs())},
                  {"memory", {{"weights", plan.weight_bytes}, {"arena", plan.arena_bytes}}},
+                 {"profiles", describe_profiles(model.graph)},
+                 {"points", describe_points(model.graph, plan)},
                  {"plans", Json::array()},
                  {"layers", Json::array()}};
   for (const auto& other : plans) {
@@ -61,7 +97,7 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
                                {"architecture", target.architecture},
                                {"libraries", target.libraries}});
   }
-  for (const Step* layer : plan.layers())
+  for (const Step* layer : plan.layers(0))
     report["layers"].push_back(describe(*layer, plan, device));
   // JSON holds only Unicode, so other bytes in a name become U+FFFD.
   return report.dump(-1, ' ', false, Json::error_handler_t::replace);

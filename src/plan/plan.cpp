@@ -1,8 +1,10 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <span>
 
 #include "base/error.h"
+#include "ir/binary.h"
 
 namespace tempra::plan {
 namespace {
@@ -17,6 +19,16 @@ void collect_weights(const ir::Graph& graph, Model& model) {
       }
     }
   }
+}
+
+std::vector<const Step*> launches(std::span<const Block> blocks) {
+  std::vector<const Step*> all;
+  for (const Block& block : blocks) {
+    for (const Step& step : block.steps) {
+      if (step.kind == Step::Kind::launch) all.push_back(&step);
+    }
+  }
+  return all;
 }
 
 DimInfo describe(const Dim& dim, const ir::Symbols& symbols) {
@@ -51,14 +63,70 @@ std::string Fingerprint::text() const {
                      versions.empty() ? "" : "; ", versions);
 }
 
-std::vector<const Step*> Plan::layers() const {
-  std::vector<const Step*> all;
-  for (const Block& block : blocks) {
-    for (const Step& step : block.steps) {
-      if (step.kind == Step::Kind::launch) all.push_back(&step);
-    }
+std::vector<int> Plan::weights_of(const Step& step) const {
+  std::vector<int> weights;
+  for (ValueId input : step.inputs) weights.push_back(values[input].weight);
+  return weights;
+}
+
+std::vector<const Step*> Plan::layers() const { return launches(blocks); }
+
+std::vector<const Step*> Plan::layers(int point) const {
+  return launches({blocks.begin() + points[point].block, blocks.begin() + end_block(point)});
+}
+
+int Plan::end_block(int point) const {
+  return point + 1 < std::ssize(points) ? points[point + 1].block : static_cast<int>(blocks.size());
+}
+
+ValueId Plan::end_value(int point) const {
+  return point + 1 < std::ssize(points) ? points[point + 1].first_value
+                                        : static_cast<ValueId>(values.size());
+}
+
+std::vector<int> Plan::append(Plan other) {
+  std::vector<int> places;
+  for (Kernel& kernel : other.kernels) {
+    auto same = std::find_if(kernels.begin(), kernels.end(), [&](const Kernel& known) {
+      return known.tactic == kernel.tactic && known.region == kernel.region;
+    });
+    places.push_back(static_cast<int>(same - kernels.begin()));
+    if (same == kernels.end()) kernels.push_back(std::move(kernel));
   }
-  return all;
+  Point& point = points.emplace_back(std::move(other.points.at(0)));
+  point.block = static_cast<int>(blocks.size());
+  point.first_value = static_cast<ValueId>(values.size());
+  auto shift = [](std::vector<int>& ids, int by) {
+    for (int& id : ids) id += by;
+  };
+  for (Value& value : other.values) {
+    if (value.shares >= 0) value.shares += point.first_value;
+    values.push_back(std::move(value));
+  }
+  for (Block& block : other.blocks) {
+    shift(block.inputs, point.first_value);
+    shift(block.outputs, point.first_value);
+    for (Step& step : block.steps) {
+      shift(step.inputs, point.first_value);
+      shift(step.outputs, point.first_value);
+      shift(step.blocks, point.block);
+      if (step.kind == Step::Kind::launch) step.kernel = places[step.kernel];
+    }
+    blocks.push_back(std::move(block));
+  }
+  return places;
+}
+
+std::vector<int> find_twins(const std::vector<Kernel>& kernels) {
+  std::map<std::tuple<std::string_view, uint32_t, std::string_view, std::string>, int> firsts;
+  std::vector<int> twins;
+  for (const Kernel& kernel : kernels) {
+    auto first = firsts.try_emplace(
+        {kernel.tactic, kernel.tactic_flags, kernel.code, ir::without_typical(kernel.region)},
+        static_cast<int>(twins.size()));
+    twins.push_back(first.first->second);
+  }
+  return twins;
 }
 
 Model::Model(ir::Graph graph, uint32_t region_flags)

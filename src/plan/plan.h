@@ -82,11 +82,28 @@ struct Block {
   std::vector<Step> steps;
 };
 
+/// The whole graph as it is planned at one set of sizes. It is right for all sizes in its profile.
+/// Its blocks and its values run from the first ones given here up to the next point's.
+struct Point {
+  int profile = 0;
+  /// The typical values that it was tuned at, and the bounds that its types and kernels rely on.
+  ir::Symbols symbols;
+  int block = 0;  ///< The model's graph.
+  ValueId first_value = 0;
+  /// The most `Plan::work` that it is meant for. Its profile's highest point takes all that is
+  /// left.
+  int64_t reach = 0;
+  /// What it needs at its own sizes for the layers whose sizes all have ranges.
+  uint64_t arena_bytes = 0;
+};
+
 struct Plan {
   Fingerprint target;
   std::vector<Kernel> kernels;
   std::vector<Value> values;
-  std::vector<Block> blocks;  ///< The first is the model's graph. Each lies after its user.
+  std::vector<Block> blocks;  ///< A subgraph's lies after its user.
+  std::vector<Point> points;  ///< The first is at the first profile's opt sizes.
+  Dim work;                   ///< Of one run, from the inputs' sizes. It chooses among the points.
   uint64_t weight_bytes = 0;  ///< As packed on the device.
   uint64_t arena_bytes = 0;   ///< At the largest sizes, or the typical where they have no range.
   // The builder's own notes, in JSON. A run needs neither.
@@ -97,8 +114,16 @@ struct Plan {
   ValueId root(ValueId value) const {
     return values[value].shares < 0 ? value : values[value].shares;
   }
-  /// The launches of all blocks, in order.
+  /// For each input of the step, its weight or -1.
+  std::vector<int> weights_of(const Step& step) const;
+  /// The launches of all points, in order.
   std::vector<const Step*> layers() const;
+  std::vector<const Step*> layers(int point) const;
+  /// One past the point's last block, and its last value.
+  int end_block(int point) const;
+  ValueId end_value(int point) const;
+  /// Adds the one point of `other` and the kernels that are not here yet. Gives each one's place.
+  std::vector<int> append(Plan other);
 };
 
 struct Weight {
@@ -128,6 +153,10 @@ struct Model {
  private:
   std::map<std::tuple<const void*, DType, ir::Ints>, int> places_;
 };
+
+/// For each kernel, the first that can stand in for it: one with the same tactic and code, whose
+/// region differs at most in its typical sizes.
+std::vector<int> find_twins(const std::vector<Kernel>& kernels);
 
 /// Checks that running the plan stays within its buffers, given kernels that keep to their regions.
 void validate(const Model& model, const Plan& plan);

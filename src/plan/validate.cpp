@@ -25,15 +25,43 @@ class Validator {
       regions_.push_back(ir::from_binary(kernel.region));
       expect(!regions_.back().outputs.empty(), "regions with an output");
     }
-    for (const Value& value : plan_.values) check_value(value);
-    const Block& main = check_block(0, 0);
-    check_ports(main.inputs, model_.graph.inputs);
-    check_ports(main.outputs, model_.graph.outputs);
+    const ir::Symbols& whole = *model_.graph.symbols;
+    std::set<int> ids;
+    plan_.work.collect_symbols(ids);
+    for (int id : ids) item(whole.table, id, "symbols that exist");
+    expect(!plan_.points.empty() && plan_.points[0].block == 0 && plan_.points[0].first_value == 0,
+           "a first point");
+    for (int point = 0; point < std::ssize(plan_.points); ++point) check_point(point);
     for (bool seen : seen_) expect(seen, "no unused blocks");
   }
 
  private:
-  const Value& value(ValueId id) const { return item(plan_.values, id, "values that exist"); }
+  void check_point(int index) {
+    const ir::Symbols& whole = *model_.graph.symbols;
+    point_ = &plan_.points[index];
+    end_block_ = plan_.end_block(index);
+    end_value_ = plan_.end_value(index);
+    expect(point_->first_value <= end_value_ && point_->block < end_block_, "points in order");
+    expect(point_->profile >= 0 && point_->profile < whole.profile_count() &&
+               point_->symbols.table.size() == whole.table.size(),
+           "points over the model's profiles and symbols");
+    for (int id = 0; id < std::ssize(whole.table); ++id) {
+      const ir::Symbol& own = point_->symbols.table[id];
+      const ir::Symbol& wanted = whole.in_profile(point_->profile, id);
+      expect(own.lower <= wanted.lower && wanted.upper <= own.upper,
+             "points that span their profiles");
+    }
+    wanted_.clear();
+    for (ValueId id = point_->first_value; id < end_value_; ++id) check_value(value(id));
+    const Block& main = check_block(point_->block, 0);
+    check_ports(main.inputs, model_.graph.inputs);
+    check_ports(main.outputs, model_.graph.outputs);
+  }
+
+  const Value& value(ValueId id) const {
+    expect(point_->first_value <= id && id < end_value_, "each point to keep to its own values");
+    return item(plan_.values, id, "values that exist");
+  }
   const ir::Type& type(ValueId id) const { return value(id).type; }
 
   void check_value(const Value& given) const {
@@ -54,7 +82,9 @@ class Validator {
                    const std::vector<ir::ValueId>& wanted) const {
     expect(ports.size() == wanted.size(), "the model's inputs and outputs");
     for (size_t i = 0; i < ports.size(); ++i) {
-      expect(type(ports[i]) == model_.graph.type(wanted[i]), "the model's input and output types");
+      const ir::Type& given = model_.graph.type(wanted[i]);
+      expect(type(ports[i]) == ir::Type{given.dtype, point_->symbols.adopt(given.shape)},
+             "the model's input and output types");
     }
   }
 
@@ -74,6 +104,7 @@ class Validator {
   const Block& check_block(int index, int depth) {
     constexpr int kMostDepth = 64;
     const Block& block = item(plan_.blocks, index, "blocks that exist");
+    expect(point_->block <= index && index < end_block_, "each point to keep to its own blocks");
     expect(!seen_[index] && depth <= kMostDepth, "each block to have one user");
     seen_[index] = true;
     for (ValueId input : block.inputs) define(input, index);
@@ -94,18 +125,26 @@ class Validator {
     return block;
   }
 
-  void check_launch(const Step& step) const {
+  void check_launch(const Step& step) {
     const ir::Graph& region = item(regions_, step.kernel, "kernels that exist");
     expect(step.inputs.size() == region.inputs.size() &&
                step.outputs.size() == region.outputs.size() &&
                step.symbols.size() == region.symbols->table.size(),
            "layers with their regions' operands");
+    for (size_t i = 0; i < step.symbols.size(); ++i) {
+      const ir::Symbol& own = region.symbols->table[i];
+      const ir::Symbol& given = point_->symbols.table[step.symbols[i]];
+      expect(own.lower <= given.lower && given.upper <= own.upper,
+             "kernels for all of their sizes");
+    }
+    std::map<ir::ValueId, ir::Type>& types = wanted_[{step.kernel, step.symbols}];
     auto check = [&](ValueId outer, ir::ValueId inner) {
-      ir::Type wanted = region.type(inner);
-      for (Dim& dim : wanted.shape) {
-        dim = dim.substitute([&](int id) { return model_.graph.symbols->dim(step.symbols[id]); });
+      auto [wanted, is_new] = types.try_emplace(inner, region.type(inner));
+      for (Dim& dim : wanted->second.shape) {
+        if (is_new)
+          dim = dim.substitute([&](int id) { return point_->symbols.dim(step.symbols[id]); });
       }
-      expect(type(outer) == wanted, "layers with their regions' types");
+      expect(type(outer) == wanted->second, "layers with their regions' types");
     };
     for (size_t i = 0; i < step.inputs.size(); ++i) {
       check(step.inputs[i], region.inputs[i]);
@@ -169,6 +208,12 @@ class Validator {
   std::vector<ir::Graph> regions_;
   std::vector<int> owner_;  // The block that makes each value.
   std::vector<bool> seen_;
+  // Of the point in hand.
+  const Point* point_ = nullptr;
+  int end_block_ = 0;
+  ValueId end_value_ = 0;
+  /// The types at a kernel's edge, on some of the point's symbols. Most layers repeat.
+  std::map<std::pair<int, std::vector<int>>, std::map<ir::ValueId, ir::Type>> wanted_;
 };
 
 }  // namespace

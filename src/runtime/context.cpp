@@ -164,22 +164,23 @@ std::vector<LayerTime> Context::profile(const TensorMap& inputs) {
   constexpr int kSamples = 5;
   run(inputs);
   const auto& layers = engine_->program().layers;
+  const Entry& entry = engine_->program().entries[executor_.point()];
   std::vector<LayerTime> rows;
-  for (const plan::Step* layer : layers) {
-    rows.push_back({layer->name, engine_->plan().kernels[layer->kernel].tactic, 0});
+  for (int i = entry.first_layer; i < entry.end_layer; ++i) {
+    rows.push_back({layers[i]->name, engine_->plan().kernels[layers[i]->kernel].tactic, 0});
   }
   // A synchronous device is timed in whole runs, where each layer finds the caches as it would.
   // Elsewhere a lone launch would be lost in the cost of starting it.
   bool synchronous = engine_->device().is_synchronous();
   for (int round = 0; round < (synchronous ? kSamples : 1); ++round) {
-    std::vector<double> times(layers.size());
+    std::vector<double> times(rows.size());
     Request request = make_request(*engine_, inputs, nullptr);
     run_and_wait(request, [&](int layer, const Sizes&, const auto& launch) {
       uint32_t flags = engine_->plan().kernels[layers[layer]->kernel].tactic_flags;
       device::Timer timer(executor_.stream(), launch, (flags & TEMPRA_TACTIC_CAPTURABLE) != 0);
       double time = synchronous ? timer.first_time() : timer.sample();
       for (int i = 1; !synchronous && i < kSamples; ++i) time = std::min(time, timer.sample());
-      times[layer] += time;
+      times[layer - entry.first_layer] += time;
     });
     for (size_t i = 0; i < rows.size(); ++i) {
       rows[i].time_us = round == 0 ? times[i] : std::min(rows[i].time_us, times[i]);

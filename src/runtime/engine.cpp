@@ -25,33 +25,51 @@ Engine::Engine(std::shared_ptr<const plan::Plan> plan, std::shared_ptr<WeightSto
       threads_(threads),
       program_(model(), validated(model(), *plan_)),
       kernels_(std::move(loaded)) {
-  if (kernels_.empty()) load_kernels();
+  load_kernels();
   load_weights();
 }
 
 void Engine::load_kernels() {
-  for (const plan::Kernel& kernel : plan_->kernels) {
+  std::vector<int> twins = plan::find_twins(plan_->kernels);
+  std::vector<int> missing;
+  for (int i = 0; kernels_.empty() && i < std::ssize(twins); ++i) {
+    if (twins[i] == i) missing.push_back(i);
+  }
+  kernels_.resize(twins.size());
+  run_in_parallel(missing.size(), config::build_threads(), [&](size_t job) {
+    const plan::Kernel& kernel = plan_->kernels[missing[job]];
     tempra_region region = device::describe_region(kernel.region, model().region_flags, threads_);
     try {
-      kernels_.push_back(
-          std::make_shared<device::Kernel>(device(), region, kernel.tactic, kernel.code));
+      kernels_[missing[job]] =
+          std::make_shared<device::Kernel>(device(), region, kernel.tactic, kernel.code);
     } catch (const Error& error) {
       fail(error.code(), "{} cannot load the tactic {}: {}", device().text(), quote(kernel.tactic),
            error.what());
     }
-  }
+  });
+  for (size_t i = 0; i < twins.size(); ++i) kernels_[i] = kernels_[twins[i]];
 }
 
 void Engine::load_weights() {
+  // Each form is made once, by the first of its readers.
+  std::map<WeightStore::Form, std::vector<std::pair<int, size_t>>> readers;
+  std::vector<const std::vector<std::pair<int, size_t>>*> jobs;
   weights_.resize(program_.layers.size());
-  run_in_parallel(weights_.size(), config::build_threads(), [&](size_t layer) {
-    const plan::Step& step = *program_.layers[layer];
-    std::vector<int> weights;
-    for (ValueId input : step.inputs) weights.push_back(plan_->values[input].weight);
+  for (int layer = 0; layer < std::ssize(weights_); ++layer) {
+    std::vector<int> weights = plan_->weights_of(*program_.layers[layer]);
+    weights_[layer].resize(weights.size());
     for (size_t i = 0; i < weights.size(); ++i) {
-      weights_[layer].push_back(
-          weights[i] < 0 ? nullptr : store_->packed(weights, *kernels_[step.kernel], i));
+      if (weights[i] < 0) continue;
+      auto& all = readers[store_->form(weights, kernel(layer), i)];
+      if (all.empty()) jobs.push_back(&all);
+      all.emplace_back(layer, i);
     }
+  }
+  run_in_parallel(jobs.size(), config::build_threads(), [&](size_t job) {
+    auto [first, input] = jobs[job]->front();
+    WeightStore::Resident weight =
+        store_->packed(plan_->weights_of(*program_.layers[first]), kernel(first), input);
+    for (auto [layer, i] : *jobs[job]) weights_[layer][i] = weight;
   });
   auto keep_plain = [&](const std::vector<ValueId>& values, bool are_packed) {
     for (ValueId value : values) {

@@ -18,9 +18,11 @@ using Kind = plan::Step::Kind;
 
 void check_one_graph(const Engine& engine) {
   if (config::text("graph_mode") != "whole" || !engine.device().captures()) return;
-  for (const plan::Step& step : engine.plan().blocks[0].steps) {
-    if (step.kind == Kind::require) continue;
-    if (step.kind != Kind::launch) fail_at(step, "graph_mode is whole, but this needs the host");
+  for (const std::vector<Stage>& stages : engine.program().blocks) {
+    if (stages[0].host) fail_at(*stages[0].host, "graph_mode is whole, but this needs the host");
+  }
+  for (const plan::Step* layer : engine.program().layers) {
+    const plan::Step& step = *layer;
     const plan::Kernel& kernel = engine.plan().kernels[step.kernel];
     if ((kernel.tactic_flags & TEMPRA_TACTIC_CAPTURABLE) != 0) continue;
     fail_at(step, fmt::format("graph_mode is whole, but this layer's tactic {} cannot be captured",
@@ -36,28 +38,58 @@ Executor::Executor(const Engine& engine, std::optional<void*> native)
   for (const Segment& segment : engine.program().segments) segments_.emplace_back(frame_, segment);
 }
 
-uint64_t Executor::planned_arena() {
+uint64_t Executor::largest_arena(bool only_ranged) {
+  const Program& program = engine_.program();
   uint64_t most = 0;
-  for (SegmentRunner& segment : segments_) most = std::max(most, segment.planned_arena());
+  for (const plan::Point& point : plan_.points) most = std::max(most, point.arena_bytes);
+  for (const Profile& profile : program.profiles) {
+    const Entry& highest = program.entries[profile.points.back()];
+    for (int i = highest.first_segment; i < highest.end_segment; ++i) {
+      if (only_ranged && !program.segments[i].ranged) continue;
+      most = std::max(most, segments_[i].planned_arena());
+    }
+  }
+  return most;
+}
+
+uint64_t Executor::planned_arena() { return largest_arena(false); }
+
+uint64_t Executor::arena_at(int point, const ir::Ints& symbols) {
+  const Entry& entry = engine_.program().entries[point];
+  uint64_t most = 0;
+  for (int i = entry.first_segment; i < entry.end_segment; ++i) {
+    if (engine_.program().segments[i].ranged) most = std::max(most, segments_[i].arena_at(symbols));
+  }
   return most;
 }
 
 void Executor::reserve() {
   if (config::text("allocator") == "plain") return;
-  uint64_t most = 0;
-  for (size_t i = 0; i < segments_.size(); ++i) {
-    if (engine_.program().segments[i].ranged) most = std::max(most, segments_[i].planned_arena());
-  }
-  frame_.grow(frame_.arena, most, "arena");
+  reserved_ = largest_arena(true);
+  frame_.grow(frame_.arena, *reserved_, "arena");
+}
+
+// Only the highest point was planned for all of its profile. Sizes of other proportions than a
+// lower one's own may need more than the arena there, and then move up.
+int Executor::choose_point(const Request& request) {
+  const std::vector<int>& points = request.profile->points;
+  if (points.size() == 1) return points[0];
+  const ir::Ints& symbols = request.sizes.values();
+  int64_t work = plan_.work.evaluate(symbols);
+  return *std::find_if(points.begin(), points.end() - 1, [&](int point) {
+    return work <= plan_.points[point].reach &&
+           (!reserved_ || arena_at(point, symbols) <= *reserved_);
+  });
 }
 
 void Executor::start(Request& request, const Interceptor& interceptor) {
   try {
-    segments_[0].check(request.sizes);
+    point_ = choose_point(request);
+    segments_[engine_.program().entries[point_].first_segment].check(request.sizes);
     bool given = !request.outputs.empty();
     bind_outputs(request);
     bind_inputs(request);
-    run_block(0, request.sizes, interceptor);
+    run_block(plan_.points[point_].block, request.sizes, interceptor);
     for (size_t i = 0; i < request.outputs.size(); ++i) {
       if (engine_.program().sized_by_inputs[i]) continue;
       if (!given) request.outputs[i] = make_output(request, i);
@@ -85,7 +117,7 @@ std::optional<tempra_buffer> Executor::in_place(const Tensor& tensor) {
 }
 
 Tensor Executor::make_output(const Request& request, size_t index) {
-  const ir::Type& wanted = type(plan_.blocks[0].outputs[index]);
+  const ir::Type& wanted = type(main().outputs[index]);
   ir::Ints shape = request.sizes.shape(wanted);
   if (!request.has_device_inputs) return {wanted.dtype, std::move(shape)};
   return engine_.device().make_tensor(wanted.dtype, std::move(shape));
@@ -93,13 +125,13 @@ Tensor Executor::make_output(const Request& request, size_t index) {
 
 void Executor::bind_outputs(Request& request) {
   const Program& program = engine_.program();
-  const std::vector<ValueId>& outputs = plan_.blocks[0].outputs;
+  const std::vector<ValueId>& outputs = main().outputs;
   bool given = !request.outputs.empty();
   request.outputs.resize(outputs.size());
   delivered_.assign(outputs.size(), false);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!given && program.sized_by_inputs[i]) request.outputs[i] = make_output(request, i);
-    if (!program.written_in_place[i]) continue;
+    if (!program.entries[point_].written_in_place[i]) continue;
     auto place = in_place(request.outputs[i]);
     frame_.bound[plan_.root(outputs[i])] = delivered_[i] = place.has_value();
     if (place) frame_.place(outputs[i]) = *place;
@@ -109,7 +141,7 @@ void Executor::bind_outputs(Request& request) {
 void Executor::bind_inputs(const Request& request) {
   for (size_t i = 0; i < request.inputs.size(); ++i) {
     const Tensor& tensor = request.inputs[i];
-    ValueId value = plan_.blocks[0].inputs[i];
+    ValueId value = main().inputs[i];
     auto place = in_place(tensor);
     // An input that an output will overwrite is copied first.
     if (place && std::none_of(request.outputs.begin(), request.outputs.end(),
@@ -130,7 +162,7 @@ void Executor::deliver_outputs(Request& request) {
   for (size_t i = 0; i < request.outputs.size(); ++i) {
     const Tensor& tensor = request.outputs[i];
     if (delivered_[i] || tensor.size() == 0) continue;
-    tempra_buffer from = frame_.place(plan_.blocks[0].outputs[i]);
+    tempra_buffer from = frame_.place(main().outputs[i]);
     if (from.handle == tensor.data() && from.offset == 0) continue;  // One name, listed twice.
     if (tensor.device().is_host()) {
       stream().download(tensor.data(), from, tensor.byte_size());
@@ -234,7 +266,7 @@ void Executor::append_row(device::Allocation& memory, Passed& rows, const Passed
 void Executor::run_loop(const plan::Step& step, Sizes& sizes, const Interceptor& interceptor) {
   const plan::Block& body = plan_.blocks[step.blocks[0]];
   auto carried = static_cast<size_t>(step.carried);
-  LoopMemory& memory = loops_[&step];
+  LoopMemory& memory = loops_[step.blocks[0] - plan_.points[point_].block];
   for (auto& set : memory.carried) set.resize(carried);
   memory.scanned.resize(step.outputs.size());
 

@@ -18,11 +18,15 @@ class Executor {
 
   /// The arena for the largest sizes, or the typical ones where there is no range.
   uint64_t planned_arena();
+  /// What a point needs at these sizes for the layers whose sizes all have ranges.
+  uint64_t arena_at(int point, const ir::Ints& symbols);
   /// Allocates the arena that sizes with ranges need, so that no run within them has to.
   void reserve();
 
   /// Starts the run, and makes its outputs if it has none. After a failure no work is in flight.
   void start(Request& request, const Interceptor& interceptor = {});
+  /// The point that the last run took.
+  int point() const { return point_; }
   /// Waits, and gives a value as it is now.
   Tensor read(ValueId value, const Sizes& sizes);
 
@@ -39,6 +43,9 @@ class Executor {
   };
 
   const ir::Type& type(ValueId value) const { return plan_.values[value].type; }
+  const plan::Block& main() const { return plan_.blocks[plan_.points[point_].block]; }
+  uint64_t largest_arena(bool only_ranged);
+  int choose_point(const Request& request);
   std::optional<tempra_buffer> in_place(const Tensor& tensor);
   Tensor make_output(const Request& request, size_t index);
   void bind_outputs(Request& request);
@@ -60,8 +67,10 @@ class Executor {
   const plan::Plan& plan_;
   Frame frame_;
   std::deque<SegmentRunner> segments_;
-  std::map<const plan::Step*, LoopMemory> loops_;
-  std::vector<bool> delivered_;  // For each output, whether a layer writes it in place.
+  std::optional<uint64_t> reserved_;
+  int point_ = 0;
+  std::map<int, LoopMemory> loops_;  // By their bodies' places within a point, so points share.
+  std::vector<bool> delivered_;      // For each output, whether a layer writes it in place.
 };
 
 }  // namespace tempra::runtime

@@ -22,6 +22,7 @@ struct Segment {
   std::vector<Lifetime> lifetimes;
   /// Whether its sizes all follow from inputs that have ranges.
   bool ranged = false;
+  int point = 0;
 };
 
 /// A segment, and the host step after it unless it ends its block.
@@ -30,19 +31,37 @@ struct Stage {
   const plan::Step* host = nullptr;
 };
 
+/// What a run needs to know of one of the plan's points.
+struct Entry {
+  int first_segment = 0;
+  int end_segment = 0;
+  int first_layer = 0;
+  int end_layer = 0;
+  /// For each output, whether a layer can write straight into the caller's tensor.
+  std::vector<bool> written_in_place;
+};
+
+struct Profile {
+  int index = 0;
+  std::vector<int> points;  ///< By their reach.
+};
+
 struct Program {
   /// The plan must outlive the program.
   Program(const plan::Model& model, const plan::Plan& plan);
 
-  bool has_host_steps() const { return segments.size() > 1; }
+  bool has_host_steps() const { return segments.size() > entries.size(); }
 
-  std::vector<const plan::Step*> layers;
+  std::vector<const plan::Step*> layers;  ///< Of all points, as are the segments and the blocks.
   std::vector<Segment> segments;
   std::vector<std::vector<Stage>> blocks;
   /// For each output, whether its shape follows from those of the inputs.
   std::vector<bool> sized_by_inputs;
-  /// For each output, whether a layer can write straight into the caller's tensor.
-  std::vector<bool> written_in_place;
+  std::vector<Entry> entries;     ///< For each point.
+  std::vector<Profile> profiles;  ///< The narrowest first.
+  std::vector<int> input_symbols;
+  /// For each value, its buffer when it needs one of its own. Points share them.
+  std::vector<int> buffers;
 };
 
 }  // namespace tempra::runtime

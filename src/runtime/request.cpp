@@ -49,6 +49,39 @@ std::vector<Tensor> collect(const Engine& engine, const TensorMap& given, std::s
   return tensors;
 }
 
+/// "; the engine's profiles are (batch from 1 to 8, length 128), (...)", if there are several.
+std::string list_profiles(const Engine& engine) {
+  const ir::Symbols& symbols = *engine.model().graph.symbols;
+  if (symbols.profile_count() == 1) return "";
+  std::vector<std::string> all;
+  for (int profile = 0; profile < symbols.profile_count(); ++profile) {
+    all.push_back(join(engine.program().input_symbols, ", ", [&](int id) {
+      const ir::Symbol& symbol = symbols.in_profile(profile, id);
+      std::string name = symbols.name(id);
+      if (symbol.upper == Dim::kUnbounded) return "any " + name;
+      if (symbol.lower == symbol.upper) return fmt::format("{} {}", name, symbol.lower);
+      return fmt::format("{} from {} to {}", name, symbol.lower, symbol.upper);
+    }));
+  }
+  return fmt::format("; the engine's profiles are ({})", join(all, "), ("));
+}
+
+const Profile& find_profile(const Engine& engine, const ir::Ints& sizes) {
+  const ir::Symbols& symbols = *engine.model().graph.symbols;
+  const std::vector<int>& ids = engine.program().input_symbols;
+  for (const Profile& profile : engine.program().profiles) {
+    auto holds = [&](int id) {
+      const ir::Symbol& symbol = symbols.in_profile(profile.index, id);
+      return symbol.lower <= sizes[id] && sizes[id] <= symbol.upper;
+    };
+    if (std::all_of(ids.begin(), ids.end(), holds)) return profile;
+  }
+  fail(ErrorCode::invalid_argument, "no profile has {}{}",
+       join(ids, " with ",
+            [&](int id) { return fmt::format("{} {}", symbols.name(id), sizes[id]); }),
+       list_profiles(engine));
+}
+
 }  // namespace
 
 uint64_t byte_size(const ir::Type& type, const ir::Ints& symbols) {
@@ -156,9 +189,11 @@ Request make_request(const Engine& engine, const TensorMap& inputs, const Tensor
     size_t mark = request.sizes.mark();
     if (request.sizes.match(shape, input.shape())) continue;
     request.sizes.forget_since(mark);
-    fail(ErrorCode::invalid_argument, "input {}: expected the shape {}, found {}",
-         quote(graph.input_names[i]), request.sizes.describe(shape), shape_text(input.shape()));
+    fail(ErrorCode::invalid_argument, "input {}: expected the shape {}, found {}{}",
+         quote(graph.input_names[i]), request.sizes.describe(shape), shape_text(input.shape()),
+         list_profiles(engine));
   }
+  request.profile = &find_profile(engine, request.sizes.values());
   if (outputs == nullptr) return request;
 
   request.outputs = collect(engine, *outputs, "output", graph.output_names, graph.outputs);

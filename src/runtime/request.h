@@ -46,6 +46,7 @@ struct Request {
   std::vector<Tensor> outputs;  ///< The caller's, or empty for the run to make them.
   bool has_host_tensors = false;
   bool has_device_inputs = false;
+  const Profile* profile = nullptr;  ///< The narrowest that holds the sizes.
 };
 
 /// `outputs` is null where the run is to make them.

@@ -8,8 +8,16 @@
 namespace tempra::runtime {
 namespace {
 
-constexpr size_t kMostStates = 64;
 constexpr size_t kMostReplays = 16;
+
+/// How many sets of sizes a context remembers, counting each once for each segment.
+size_t most_states(const Program& program) {
+  constexpr size_t kLeast = 1024;
+  constexpr size_t kForEachSegment = 64;
+  size_t segments = program.entries[0].end_segment;
+  return config::text("allocator") == "plain" ? segments
+                                              : std::max(kLeast, kForEachSegment * segments);
+}
 
 template <typename Body>
 void for_layer(const plan::Step& layer, Body body) {
@@ -27,6 +35,7 @@ Frame::Frame(const Engine& engine, std::optional<void*> native)
     : engine(engine),
       stream(engine.device(), engine.threads(), native),
       bound(engine.plan().values.size()),
+      most_recent(most_states(engine.program())),
       buffers_(bound.size()),
       nothing_(allocate(0, "buffers")) {
   places_.assign(bound.size(), nothing_.at());
@@ -45,8 +54,9 @@ void Frame::grow(device::Allocation& memory, uint64_t size, std::string_view pur
 }
 
 tempra_buffer Frame::own(ValueId value, uint64_t size) {
-  grow(buffers_[value], size, "buffers");
-  return places_[value] = size == 0 ? nothing_.at() : buffers_[value].at();
+  device::Allocation& buffer = buffers_[engine.program().buffers[value]];
+  grow(buffer, size, "buffers");
+  return places_[value] = size == 0 ? nothing_.at() : buffer.at();
 }
 
 SegmentRunner::SegmentRunner(Frame& frame, const Segment& segment)
@@ -56,38 +66,54 @@ SegmentRunner::SegmentRunner(Frame& frame, const Segment& segment)
       plain_(config::text("allocator") == "plain") {}
 
 uint64_t SegmentRunner::planned_arena() {
-  const ir::Symbols& table = *frame_.engine.model().graph.symbols;
-  ir::Ints symbols = table.typical();
+  const plan::Point& point = frame_.engine.plan().points[segment_.point];
+  ir::Ints symbols = point.symbols.typical();
   if (!segment_.ranged) return state_at(symbols).arena.total;
-  for (int id : segment_.symbols) symbols[id] = table.table[id].upper;
+  const ir::Symbols& whole = *frame_.engine.model().graph.symbols;
+  for (int id : segment_.symbols) symbols[id] = whole.in_profile(point.profile, id).upper;
   largest_ = state_at(symbols).arena;
   return largest_->total;
 }
 
-SegmentRunner::State& SegmentRunner::state_at(const ir::Ints& symbols) {
+uint64_t SegmentRunner::arena_at(const ir::Ints& symbols) {
+  if (State* state = find_state(symbols)) return state->arena.total;
+  for (const plan::Step* check : segment_.checks) {
+    if (check->zero.evaluate(symbols) != 0) return 0;
+  }
+  const Engine& engine = frame_.engine;
+  for (int index : segment_.layers) {
+    for (ValueId output : engine.program().layers[index]->outputs) {
+      for (const Dim& dim : engine.plan().values[output].type.shape) {
+        if (dim.evaluate(symbols) < 0) return 0;
+      }
+    }
+  }
+  return state_at(symbols).arena.total;
+}
+
+SegmentRunner::State* SegmentRunner::find_state(const ir::Ints& symbols) {
   key_.clear();
   for (int id : segment_.symbols) key_.push_back(symbols[id]);
   auto found = states_.find(key_);
-  if (found == states_.end()) {
-    if (states_.size() >= (plain_ ? 1 : kMostStates)) {
-      frame_.stream.synchronize();
-      states_.erase(std::min_element(states_.begin(), states_.end(), [](auto& a, auto& b) {
-        return a.second.last_use < b.second.last_use;
-      }));
-    }
-    found = states_.emplace(key_, make_state(symbols)).first;
+  if (found == states_.end()) return nullptr;
+  frame_.recent.splice(frame_.recent.begin(), frame_.recent, found->second.place);
+  return &found->second;
+}
+
+SegmentRunner::State& SegmentRunner::state_at(const ir::Ints& symbols) {
+  if (State* state = find_state(symbols)) return *state;
+  if (frame_.recent.size() >= frame_.most_recent) {
+    frame_.stream.synchronize();
+    frame_.recent.back().first->states_.erase(frame_.recent.back().second);
+    frame_.recent.pop_back();
   }
-  found->second.last_use = ++uses_;
-  return found->second;
+  State& state = states_.emplace(key_, make_state(symbols)).first->second;
+  state.place = frame_.recent.emplace(frame_.recent.begin(), this, key_);
+  return state;
 }
 
 SegmentRunner::State& SegmentRunner::state_for(const Sizes& sizes) {
-  key_.clear();
-  for (int id : segment_.symbols) key_.push_back(sizes.values()[id]);
-  if (auto found = states_.find(key_); found != states_.end() && found->second.checked) {
-    found->second.last_use = ++uses_;
-    return found->second;
-  }
+  if (State* state = find_state(sizes.values()); state != nullptr && state->checked) return *state;
   for (const plan::Step* check : segment_.checks) {
     if (check->zero.evaluate(sizes.values()) == 0) continue;
     std::string message = check->message + sizes.facts({check->zero});

@@ -12,6 +12,8 @@
 
 namespace tempra::runtime {
 
+class SegmentRunner;
+
 /// One context's stream, and where each value lies.
 class Frame {
  public:
@@ -29,6 +31,10 @@ class Frame {
   device::Allocation arena;
   /// The values whose place is a tensor of the caller's, for this run.
   std::vector<bool> bound;
+  /// The sizes that each segment has a state for, the latest first. Points share one bound on it.
+  using Recent = std::list<std::pair<SegmentRunner*, ir::Ints>>;
+  Recent recent;
+  size_t most_recent;
 
  private:
   std::vector<tempra_buffer> places_;
@@ -45,8 +51,11 @@ class SegmentRunner {
  public:
   SegmentRunner(Frame& frame, const Segment& segment);
 
-  /// The arena that it needs at the largest sizes, or at the typical ones if it has no range.
+  /// The arena that it needs at its profile's largest sizes, or at the typical ones if it has no
+  /// range. No smaller sizes need more after this.
   uint64_t planned_arena();
+  /// The arena that it needs at these sizes; 0 if the model refuses them.
+  uint64_t arena_at(const ir::Ints& symbols);
   /// Fails unless the model takes these sizes.
   void check(const Sizes& sizes) { state_for(sizes); }
   void run(const Sizes& sizes, const Interceptor& interceptor);
@@ -76,9 +85,10 @@ class SegmentRunner {
     std::vector<device::Allocation> separate;  // In place of the arena, for the plain allocator.
     std::list<Replay> replays;                 // The latest first.
     bool checked = false;
-    uint64_t last_use = 0;
+    Frame::Recent::iterator place;
   };
 
+  State* find_state(const ir::Ints& symbols);
   State& state_at(const ir::Ints& symbols);
   State& state_for(const Sizes& sizes);
   State make_state(const ir::Ints& symbols);
@@ -95,7 +105,6 @@ class SegmentRunner {
   const bool plain_;
   std::map<ir::Ints, State> states_;
   std::optional<ArenaPlan> largest_;
-  uint64_t uses_ = 0;
   // Kept so that a run allocates nothing.
   ir::Ints key_;
   std::vector<tempra_buffer> addresses_;

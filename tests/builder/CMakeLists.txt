@@ -1,2 +1,2 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-tempra_test(builder SOURCES ${sources} LIBRARIES tempra_test_harness)
+tempra_test(builder SOURCES ${sources} LIBRARIES tempra_test_harness nlohmann_json::nlohmann_json)

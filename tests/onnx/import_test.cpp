@@ -1,5 +1,6 @@
 #include "onnx/import.h"
 
+#include "ir/binary.h"
 #include "ir/text.h"
 #include "onnx/writer.h"
 #include "passes/passes.h"
@@ -68,6 +69,34 @@ TEST(Inputs, WrongRangesAreErrors) {
   };
   for (const auto& c : cases) {
     expect_error(ErrorCode::invalid_argument, c.second, [&] { import(two_inputs(), c.first); });
+  }
+}
+
+TEST(Inputs, ProfilesKeepTheirRangesWithinOneThatSpansThem) {
+  Shapes first = {{"a", {{1, 8, 4}, {2, 8, 4}, {4, 8, 4}}}};
+  Shapes second = {{"a", {{16, 2, 4}, {16, 3, 4}, {16, 5, 4}}}};
+  auto text = [](const ir::Symbols& symbols) {
+    return join(symbols.table, ", ", [](const ir::Symbol& each) {
+      return fmt::format("{} {} {} {}", each.name, each.lower, each.typical, each.upper);
+    });
+  };
+  for (const ImportOptions& options : {ImportOptions{first, {second}}, {{}, {first, second}}}) {
+    ir::Graph graph = ir::from_binary(ir::to_binary(import(two_inputs(), options)));
+    EXPECT_EQ(text(*graph.symbols), "batch 1 2 16, length 2 8 8");
+    ASSERT_EQ(graph.symbols->profile_count(), 2);
+    EXPECT_EQ(text(graph.symbols->in_profile(0)), "batch 1 2 4, length 8 8 8");
+    EXPECT_EQ(text(graph.symbols->in_profile(1)), "batch 16 16 16, length 2 3 5");
+  }
+  const std::pair<Shapes, Names> wrong[] = {
+      {{}, {"profile 1", "'a'", "no input"}},
+      {{{"b", {{1, 1, 1}, {1, 1, 1}, {1, 1, 1}}}}, {"profile 1", "'a'", "'b'"}},
+      {{{"a", {{1, 1}, {1, 1}, {1, 1}}}}, {"profile 1", "rank 3"}},
+      {{{"a", {{3, 1, 4}, {2, 1, 4}, {4, 1, 4}}}}, {"profile 1", "min <= opt"}},
+  };
+  for (const auto& c : wrong) {
+    expect_error(ErrorCode::invalid_argument, c.second, [&] {
+      import(two_inputs(), {first, { c.first }});
+    });
   }
 }
 

@@ -69,7 +69,7 @@ Harness::Built Harness::start(plan::EngineFile file) {
 
 std::vector<std::string> Harness::Built::layers(bool views) const {
   std::vector<std::string> all;
-  for (const plan::Step* layer : plan().layers()) {
+  for (const plan::Step* layer : plan().layers(0)) {
     ir::Graph region = ir::from_binary(plan().kernels[layer->kernel].region);
     std::erase_if(region.nodes, [&](const ir::Node& node) {
       return node.op == ir::Op::constant || (!views && ir::is_view(node.op));
@@ -81,7 +81,7 @@ std::vector<std::string> Harness::Built::layers(bool views) const {
 
 std::vector<std::string> Harness::Built::tactics() const {
   std::vector<std::string> all;
-  for (const plan::Step* layer : plan().layers())
+  for (const plan::Step* layer : plan().layers(0))
     all.push_back(plan().kernels[layer->kernel].tactic);
   return all;
 }
