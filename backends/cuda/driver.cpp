@@ -41,6 +41,12 @@ void expect_uncaptured(CUstream stream) {
   }
 }
 
+std::shared_ptr<CUevent_st> create_event(CUcontext context, unsigned flags) {
+  CUevent created = nullptr;
+  check(driver().cuEventCreate(&created, flags), "creating an event");
+  return own(context, created, driver().cuEventDestroy);
+}
+
 }  // namespace
 
 Driver::Driver() : Library("libcuda.so.1", kMend) {}
@@ -77,15 +83,28 @@ Scope::~Scope() {
 
 Stream::Stream(CUcontext context, std::optional<void*> native) : context_(context) {
   Scope scope(context_);
-  CUstream created = nullptr;
-  check(driver().cuStreamCreate(&created, CU_STREAM_NON_BLOCKING), "creating a stream");
-  own_ = own(context_, created, driver().cuStreamDestroy);
-  stream_ = static_cast<CUstream>(native.value_or(created));
+  add_lane();
+  stream_ = static_cast<CUstream>(native.value_or(lanes_[0].stream.get()));
   void* word = nullptr;
   check(driver().cuMemHostAlloc(&word, sizeof(uint32_t), CU_MEMHOSTALLOC_DEVICEMAP),
         "pinning memory");
   fault_ = own(context_, static_cast<uint32_t*>(word), driver().cuMemFreeHost);
   *fault_ = 0;
+}
+
+void Stream::add_lane() {
+  CUstream created = nullptr;
+  check(driver().cuStreamCreate(&created, CU_STREAM_NON_BLOCKING), "creating a stream");
+  auto stream = own(context_, created, driver().cuStreamDestroy);
+  lanes_.push_back({std::move(stream), create_event(context_, CU_EVENT_DISABLE_TIMING)});
+}
+
+/// Makes one lane's later work follow another's work so far.
+CUresult Stream::link(uint32_t from, uint32_t to) const {
+  CUevent mark = lanes_[from].mark.get();
+  CUresult result = driver().cuEventRecord(mark, lanes_[from].stream.get());
+  if (result != CUDA_SUCCESS) return result;
+  return driver().cuStreamWaitEvent(lanes_[to].stream.get(), mark, CU_EVENT_WAIT_DEFAULT);
 }
 
 void Stream::copy(tempra_buffer to, tempra_buffer from, uint64_t size, int /*kind*/) {
@@ -100,11 +119,9 @@ uint32_t Stream::take_fault() { return std::atomic_ref(*fault_).exchange(0); }
 
 std::unique_ptr<sdk::Event> Stream::make_event() {
   Scope scope(context_);
-  CUevent created = nullptr;
-  check(driver().cuEventCreate(&created, CU_EVENT_DEFAULT), "creating an event");
   auto event = std::make_unique<Event>();
   event->context = context_;
-  event->event = own(context_, created, driver().cuEventDestroy);
+  event->event = create_event(context_, CU_EVENT_DEFAULT);
   return event;
 }
 
@@ -114,19 +131,36 @@ void Stream::record(sdk::Event& event) {
         "recording an event");
 }
 
-void Stream::begin_capture() {
+void Stream::follow(sdk::Event& event) {
+  Scope scope(context_);
+  check(driver().cuStreamWaitEvent(get(), static_cast<Event&>(event).event.get(),
+                                   CU_EVENT_WAIT_DEFAULT),
+        "ordering two streams");
+}
+
+void Stream::begin_capture(uint32_t lanes) {
   Scope scope(context_);
   expect_uncaptured(stream_);
-  check(driver().cuStreamBeginCapture(own_.get(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
+  while (lanes_.size() < lanes) add_lane();
+  check(driver().cuStreamBeginCapture(lanes_[0].stream.get(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
         "starting a capture");
-  capturing_ = true;
+  lane_ = 0;
+  // A stream enters a capture by waiting for an event that was recorded in it.
+  for (capturing_ = 1; capturing_ < lanes; ++capturing_) {
+    CUresult forked = link(0, capturing_);
+    if (forked == CUDA_SUCCESS) continue;
+    end_capture();
+    check(forked, "forking a capture");
+  }
 }
 
 std::unique_ptr<sdk::CapturedGraph> Stream::end_capture() {
   Scope scope(context_);
-  capturing_ = false;
+  // Where a join fails, the end reports it, and still takes every lane out of the capture.
+  for (uint32_t lane = 1; lane < capturing_; ++lane) link(lane, 0);
+  capturing_ = 0;
   CUgraph captured = nullptr;
-  check(driver().cuStreamEndCapture(own_.get(), &captured), "ending a capture");
+  check(driver().cuStreamEndCapture(lanes_[0].stream.get(), &captured), "ending a capture");
   auto owner = own(context_, captured, driver().cuGraphDestroy);
   CUgraphExec executable = nullptr;
   check(driver().cuGraphInstantiateWithFlags(&executable, captured, 0), "instantiating a graph");

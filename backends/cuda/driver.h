@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "cuda/library.h"
 #include "sdk/backend.h"
@@ -32,8 +33,10 @@ struct Driver : Library {
   TEMPRA_IMPORT(cuMemHostAlloc)
   TEMPRA_IMPORT(cuMemFreeHost)
   TEMPRA_IMPORT(cuMemcpyAsync)
+  TEMPRA_IMPORT(cuPointerGetAttributes)
   TEMPRA_IMPORT(cuStreamCreate)
   TEMPRA_IMPORT(cuStreamDestroy)
+  TEMPRA_IMPORT(cuStreamWaitEvent)
   TEMPRA_IMPORT(cuStreamIsCapturing)
   TEMPRA_IMPORT(cuStreamBeginCapture)
   TEMPRA_IMPORT(cuStreamEndCapture)
@@ -86,7 +89,7 @@ class Stream : public sdk::Stream {
 
   CUcontext context() const { return context_; }
   /// Where launches go now.
-  CUstream get() const { return capturing_ ? own_.get() : stream_; }
+  CUstream get() const { return capturing_ > 0 ? lanes_[lane_].stream.get() : stream_; }
   /// Host memory that kernels can write.
   uint32_t* fault() const { return fault_.get(); }
 
@@ -94,7 +97,9 @@ class Stream : public sdk::Stream {
   uint32_t take_fault() override;
   std::unique_ptr<sdk::Event> make_event() override;
   void record(sdk::Event& event) override;
-  void begin_capture() override;
+  void follow(sdk::Event& event) override;
+  void begin_capture(uint32_t lanes) override;
+  void select_lane(uint32_t lane) noexcept override { lane_ = lane; }
   std::unique_ptr<sdk::CapturedGraph> end_capture() override;
   void launch(sdk::CapturedGraph& graph) override;
 
@@ -103,12 +108,21 @@ class Stream : public sdk::Stream {
   std::shared_ptr<void> cudnn;
 
  private:
+  struct Lane {
+    std::shared_ptr<CUstream_st> stream;
+    std::shared_ptr<CUevent_st> mark;  // For the fork and the join of a capture.
+  };
+
+  void add_lane();
+  CUresult link(uint32_t from, uint32_t to) const;
+
   CUcontext context_;
-  // Graphs are captured on a stream of our own, since a caller's may be CUDA's default stream.
-  std::shared_ptr<CUstream_st> own_;
-  CUstream stream_;
+  // Graphs are captured on streams of our own, since a caller's may be CUDA's default stream.
+  std::vector<Lane> lanes_;
+  CUstream stream_ = nullptr;
   std::shared_ptr<uint32_t> fault_;
-  bool capturing_ = false;
+  uint32_t capturing_ = 0;  // The lanes of the capture that is open.
+  uint32_t lane_ = 0;
 };
 
 }  // namespace tempra::cuda

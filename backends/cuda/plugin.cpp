@@ -60,6 +60,31 @@ class Device : public sdk::Device {
     check(driver().cuMemFree(reinterpret_cast<CUdeviceptr>(handle)), "freeing memory");
   }
 
+  void* allocate_pinned(uint64_t size) override {
+    Scope scope(target_.context);
+    void* address = nullptr;
+    check(driver().cuMemHostAlloc(&address, size, 0), fmt::format("pinning {} bytes", size));
+    return address;
+  }
+
+  void release_pinned(void* address) override {
+    Scope scope(target_.context);
+    check(driver().cuMemFreeHost(address), "freeing pinned memory");
+  }
+
+  bool is_pinned(const void* address, uint64_t size) noexcept override {
+    Scope scope(target_.context);
+    auto pinned = [](CUdeviceptr byte) {
+      CUpointer_attribute wanted = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+      unsigned type = 0;
+      void* answer = &type;
+      return driver().cuPointerGetAttributes(1, &wanted, &answer, byte) == CUDA_SUCCESS &&
+             type == CU_MEMORYTYPE_HOST;
+    };
+    auto first = reinterpret_cast<CUdeviceptr>(address);
+    return pinned(first) && pinned(first + size - 1);
+  }
+
   std::unique_ptr<sdk::Stream> make_stream(std::optional<void*> native, int /*threads*/) override {
     return std::make_unique<Stream>(target_.context, native);
   }
@@ -67,8 +92,13 @@ class Device : public sdk::Device {
   std::vector<sdk::Tactic> list_tactics(const sdk::Region& region) override {
     Scope scope(target_.context);
     std::vector<sdk::Tactic> descriptions;
-    for (Tactic& tactic : cuda::list_tactics(target_, region))
-      descriptions.push_back(std::move(tactic.description));
+    for (Tactic& tactic : cuda::list_tactics(target_, region)) {
+      sdk::Tactic& description = descriptions.emplace_back(std::move(tactic.description));
+      // A library's handle serves one CUDA stream at a time.
+      if (description.source == "own" || description.source == "generated") {
+        description.flags |= TEMPRA_TACTIC_ANY_LANE;
+      }
+    }
     return descriptions;
   }
 
@@ -129,6 +159,7 @@ class Backend : public sdk::Backend {
     return std::make_unique<Device>(device_at(index));
   }
   bool captures() const override { return true; }
+  bool pins() const override { return true; }
 };
 
 }  // namespace

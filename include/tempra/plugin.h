@@ -80,7 +80,9 @@ enum {
    * timed only where the region has no other tactic. */
   TEMPRA_TACTIC_FALLBACK = 1,
   TEMPRA_TACTIC_CAPTURABLE = 2,
-  TEMPRA_TACTIC_DETERMINISTIC = 4
+  TEMPRA_TACTIC_DETERMINISTIC = 4,
+  /* It may be captured on any lane: it uses nothing of its stream's, such as a library's handle. */
+  TEMPRA_TACTIC_ANY_LANE = 8
 };
 
 typedef struct tempra_tactic {
@@ -117,7 +119,8 @@ typedef struct tempra_launch {
   const tempra_buffer* inputs;
   const tempra_buffer* outputs;
   tempra_buffer workspace;
-  /* The kernel launched just before on this stream, with no other work between; else null. */
+  /* The kernel launched just before on this stream and lane, with no copy or wait between; else
+   * null. */
   const tempra_kernel* previous;
   uint32_t tag; /* Not 0. What take_fault gives if this launch meets a bad index. */
 } tempra_launch;
@@ -138,6 +141,11 @@ typedef struct tempra_plugin {
   int (*allocate)(tempra_device* device, uint64_t size, void** handle);
   void (*release)(tempra_device* device, void* handle);
   int (*copy)(tempra_stream* stream, tempra_buffer to, tempra_buffer from, uint64_t size, int kind);
+  /* Pinned host memory, whose copies are fast and do not hold the caller up; all null where the
+   * device has none. is_pinned gives 1 or 0, whoever allocated the memory. */
+  int (*allocate_pinned)(tempra_device* device, uint64_t size, void** address);
+  void (*release_pinned)(tempra_device* device, void* address);
+  int (*is_pinned)(tempra_device* device, const void* address, uint64_t size);
 
   /* Streams and events. `native` is null for a new stream, or points to the caller's. */
   int (*create_stream)(tempra_device* device, void* const* native, int32_t threads,
@@ -149,6 +157,8 @@ typedef struct tempra_plugin {
   int (*record_event)(tempra_stream* stream, tempra_event** event);
   /* Waits for `event`. With `since`, it also gives the microseconds between the two. */
   int (*wait_event)(tempra_event* event, tempra_event* since, double* microseconds);
+  /* Later work on `stream` comes after the mark that `event` holds now. The call may block. */
+  int (*follow_event)(tempra_stream* stream, tempra_event* event);
   void (*destroy_event)(tempra_event* event);
 
   /* Building. A back end claims a region by listing tactics for it, likeliest first; listing is
@@ -177,8 +187,13 @@ typedef struct tempra_plugin {
   int (*launch)(tempra_prepared* prepared, const tempra_launch* launch);
 
   /* Capture; all null where the device has none. begin_capture fails as `unsupported` where this
-   * stream cannot be captured now, as when its owner is capturing: launch directly then. */
-  int (*begin_capture)(tempra_stream* stream);
+   * stream cannot be captured now, as when its owner is capturing: launch directly then.
+   *
+   * A capture has `lanes` queues, which run side by side from the graph's start to its end and are
+   * ordered only by events recorded within it. Work goes to lane 0 until select_lane says
+   * otherwise. There is one lane unless a tactic has TEMPRA_TACTIC_ANY_LANE. */
+  int (*begin_capture)(tempra_stream* stream, uint32_t lanes);
+  void (*select_lane)(tempra_stream* stream, uint32_t lane);
   int (*end_capture)(tempra_stream* stream, tempra_graph** graph);
   int (*launch_graph)(tempra_graph* graph, tempra_stream* stream);
   void (*destroy_graph)(tempra_graph* graph);

@@ -47,7 +47,8 @@ constexpr Setting kSettings[] = {
     {"max_device_bytes", Kind::size, "0",
      "The most memory that all engines may hold on each device other than the host; 0 for no cap"},
     {"max_host_bytes", Kind::size, "0",
-     "The most memory that all engines running on the host may hold; 0 for no cap"},
+     "The most memory that all engines running on the host may hold, with all pinned staging; 0 "
+     "for no cap"},
     {"memory_fraction", Kind::fraction, "0",
      "The share of a device's total memory to use; 0 for its free memory less the reserve"},
     {"memory_reserve", Kind::size, "",
@@ -62,6 +63,11 @@ constexpr Setting kSettings[] = {
      "Replay of captured graphs: off; segments, one for each run of capturable layers; auto, the "
      "same but for lone layers; whole, one graph or an error",
      "auto,off,segments,whole,"},
+    {"stream_limit", Kind::integer, "4",
+     "The most branches of a captured graph that run side by side; 1 runs every layer in turn", "",
+     1, 16},
+    {"cuda_pinned", Kind::boolean, "1",
+     "Off, enqueued runs copy host arrays where they lie, with no staging in pinned memory"},
     {"allow_helpers", Kind::boolean, "1", "Off, builds use no cuDNN or oneDNN"},
     {"blas_fallback", Kind::boolean, "0", "On, builds use only Tempra's own matrix kernels"},
     {"fixed_tactic", Kind::integer, "",

@@ -1,2 +1,2 @@
-tempra_module(device SOURCES allocator.cpp device.cpp registry.cpp stream.cpp timer.cpp
+tempra_module(device SOURCES allocator.cpp device.cpp pinned.cpp registry.cpp stream.cpp timer.cpp
   USES base LIBRARIES ${CMAKE_DL_LIBS})

@@ -88,9 +88,10 @@ std::string Device::compile(const tempra_region& region, const std::string& tact
   return code;
 }
 
-Tensor Device::make_tensor(DType dtype, std::vector<int64_t> shape) {
+Tensor Device::make_tensor(DType dtype, std::vector<int64_t> shape,
+                           const std::shared_ptr<Account>& account) {
   uint64_t size = element_count(shape) * dtype_size(dtype);
-  Allocation memory = allocator().allocate(size, caller_, "tensors");
+  Allocation memory = allocator().allocate(size, account ? account : caller_, "tensors");
   if (has_addresses()) {
     void* address = static_cast<char*>(memory.at().handle) + memory.at().offset;
     return Tensor::view(address, dtype, std::move(shape), id_,

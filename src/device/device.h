@@ -45,6 +45,10 @@ class Device {
   bool shares_host_memory() const { return (info_.flags & TEMPRA_DEVICE_HOST_MEMORY) != 0; }
   bool is_synchronous() const { return (info_.flags & TEMPRA_DEVICE_SYNCHRONOUS) != 0; }
   bool captures() const { return api_.begin_capture != nullptr; }
+  bool pins() const { return api_.allocate_pinned != nullptr; }
+  bool is_pinned(const void* address, uint64_t size) {
+    return pins() && api_.is_pinned(handle(), address, size) != 0;
+  }
   uint64_t aligned(uint64_t size) const {
     return (size + info_.alignment - 1) / info_.alignment * info_.alignment;
   }
@@ -59,8 +63,9 @@ class Device {
   std::string compile(const tempra_region& region, const std::string& tactic);
 
   /// A new tensor in this device's memory. Where the device has no addresses, its `data()` is a
-  /// token that only `locate` can read.
-  Tensor make_tensor(DType dtype, std::vector<int64_t> shape);
+  /// token that only `locate` can read. With no account, it is the caller's.
+  Tensor make_tensor(DType dtype, std::vector<int64_t> shape,
+                     const std::shared_ptr<Account>& account = nullptr);
   /// The memory of a tensor that is on this device, and not empty.
   tempra_buffer locate(const Tensor& tensor);
 

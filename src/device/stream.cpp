@@ -51,6 +51,10 @@ void Stream::record(Event& event) {
   device_.check(status);
 }
 
+void Stream::follow(const Event& event) {
+  if (event.handle_) device_.check(device_.api().follow_event(handle(), event.handle_.get()));
+}
+
 void Stream::synchronize() {
   if (device_.is_synchronous()) return;
   record(end_);
@@ -65,9 +69,9 @@ void Stream::drain() noexcept {
   }
 }
 
-std::optional<CapturedGraph> Stream::capture(const std::function<void()>& launches) {
+std::optional<CapturedGraph> Stream::capture(const std::function<void()>& launches, int lanes) {
   const tempra_plugin& api = device_.api();
-  int status = device_.captures() ? api.begin_capture(handle()) : kUnsupported;
+  int status = device_.captures() ? api.begin_capture(handle(), lanes) : kUnsupported;
   if (status == kUnsupported) return std::nullopt;
   device_.check(status);
   tempra_graph* graph = nullptr;

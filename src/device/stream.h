@@ -39,6 +39,8 @@ class Stream {
   void copy(tempra_buffer to, tempra_buffer from, uint64_t size);
 
   void record(Event& event);
+  /// Later work comes after the mark that `event` holds now.
+  void follow(const Event& event);
   void synchronize();
   /// As `synchronize`, for a path that is already failing and is about to free memory.
   void drain() noexcept;
@@ -46,7 +48,9 @@ class Stream {
 
   /// What `launches` starts, as a graph and without running it. Nothing, and `launches` is not
   /// called, where this stream cannot be captured now.
-  std::optional<CapturedGraph> capture(const std::function<void()>& launches);
+  std::optional<CapturedGraph> capture(const std::function<void()>& launches, int lanes = 1);
+  /// Within a capture, the lane that later launches and events go to.
+  void select_lane(int lane) { device_.api().select_lane(handle(), lane); }
   /// False where a graph cannot be launched now, as when the stream's owner is capturing.
   bool launch(const CapturedGraph& graph);
 

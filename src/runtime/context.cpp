@@ -14,14 +14,7 @@ Context::Context(std::shared_ptr<const Engine> engine, std::optional<void*> stre
 }
 
 Context::~Context() {
-  if (worker_.joinable()) {
-    {
-      std::lock_guard lock(queue_mutex_);
-      stopping_ = true;
-    }
-    queue_changed_.notify_one();
-    worker_.join();
-  }
+  pipeline_.reset();
   try {
     // The event, not the stream: the caller's may be gone by now.
     if (last_event_) last_event_->wait();
@@ -53,16 +46,19 @@ void Context::note_faults(uint64_t complete) {
   examined_ = complete;
 }
 
-void Context::run_and_wait(Request& request, const Interceptor& interceptor) {
+void Context::run_and_wait(Request& request, const Interceptor& interceptor,
+                           const device::Event* ready) {
   std::lock_guard lock(mutex_);
   if (examined_ < enqueued_) {
     last_event_->wait();
     note_faults(enqueued_);
   }
   try {
+    if (ready != nullptr) executor_.stream().follow(*ready);
     executor_.start(request, interceptor);
     executor_.stream().synchronize();
   } catch (...) {
+    executor_.stream().drain();
     // A bad index leaves wrong values, which may be what a host step then refused.
     if (uint32_t tag = executor_.stream().take_fault()) fail_on_index(tag, true);
     throw;
@@ -91,13 +87,18 @@ TensorMap Context::run(const TensorMap& inputs, const Observer& observer) {
 
 Context::Ticket Context::enqueue(const TensorMap& inputs, const TensorMap& outputs) {
   Request request = make_request(*engine_, inputs, &outputs);
-  // The worker takes what would hold the caller up. Work on the caller's own stream cannot go
+  // The pipeline takes what would hold the caller up. Work on the caller's own stream cannot go
   // there: it must come before whatever the caller puts on that stream next.
   bool blocks = own_stream_ && (request.has_host_tensors || engine_->program().has_host_steps());
   bool busy =
       last_job_.valid() && last_job_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
   if (engine_->device().is_synchronous() || blocks || busy) {
-    return {last_job_ = post(std::move(request))};
+    if (!pipeline_) {
+      pipeline_.emplace(*engine_, [this](Request& taken, const device::Event* ready) {
+        run_and_wait(taken, {}, ready);
+      });
+    }
+    return {last_job_ = pipeline_->post(std::move(request))};
   }
   last_job_ = {};
 
@@ -129,34 +130,6 @@ void Context::wait(const Ticket& ticket) {
     if (fault.first <= ticket.number && ticket.number <= fault.last) {
       fail_on_index(fault.tag, fault.first == fault.last);
     }
-  }
-}
-
-std::shared_future<void> Context::post(Request request) {
-  if (!worker_.joinable()) worker_ = std::thread([this] { work(); });
-  std::packaged_task<void()> job([this, request = std::move(request)]() mutable {
-    // The caller's tensors are let go before the run is reported complete.
-    Request taken = std::move(request);
-    run_and_wait(taken);
-  });
-  std::shared_future<void> done = job.get_future().share();
-  {
-    std::lock_guard lock(queue_mutex_);
-    queue_.push_back(std::move(job));
-  }
-  queue_changed_.notify_one();
-  return done;
-}
-
-void Context::work() {
-  while (true) {
-    std::unique_lock lock(queue_mutex_);
-    queue_changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
-    if (queue_.empty()) return;
-    std::packaged_task<void()> job = std::move(queue_.front());
-    queue_.pop_front();
-    lock.unlock();
-    job();
   }
 }
 

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <future>
 #include <memory>
 #include <mutex>
-#include <thread>
 
 #include "runtime/executor.h"
+#include "runtime/pipeline.h"
 
 namespace tempra::runtime {
 
@@ -18,7 +17,7 @@ using Observer = std::function<void(const plan::Step& layer, const ir::Ints& sym
 /// One caller's runs, in order. Any thread may `wait`; all else serves one thread at a time.
 class Context {
  public:
-  /// An enqueued run: on the worker thread, or else on the stream.
+  /// An enqueued run: in the pipeline, or else on the stream.
   struct Ticket {
     std::shared_future<void> job;
     std::shared_ptr<device::Event> event;
@@ -44,11 +43,10 @@ class Context {
     uint32_t tag;
   };
 
-  void run_and_wait(Request& request, const Interceptor& interceptor = {});
+  void run_and_wait(Request& request, const Interceptor& interceptor,
+                    const device::Event* ready = nullptr);
   void note_faults(uint64_t complete);
   [[noreturn]] void fail_on_index(uint32_t tag, bool certain) const;
-  std::shared_future<void> post(Request request);
-  void work();
 
   std::shared_ptr<const Engine> engine_;
   const bool own_stream_;
@@ -62,11 +60,7 @@ class Context {
   std::deque<Fault> faults_;
 
   std::shared_future<void> last_job_;
-  std::mutex queue_mutex_;  // Guards the next two.
-  std::deque<std::packaged_task<void()>> queue_;
-  bool stopping_ = false;
-  std::condition_variable queue_changed_;
-  std::thread worker_;
+  std::optional<Pipeline> pipeline_;  // Made on first use.
 };
 
 }  // namespace tempra::runtime

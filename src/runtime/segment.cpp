@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/settings.h"
 
 namespace tempra::runtime {
@@ -27,6 +28,13 @@ void for_layer(const plan::Step& layer, Body body) {
     throw Error(error.code(), fmt::format("layer {}: {}", quote(layer.name), error.what()),
                 layer.nodes.empty() ? "" : layer.nodes[0]);
   }
+}
+
+std::optional<double> tuned_time(const plan::Kernel& kernel) {
+  for (const plan::Candidate& candidate : kernel.candidates) {
+    if (candidate.tactic == kernel.tactic) return candidate.time_us;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -63,7 +71,8 @@ SegmentRunner::SegmentRunner(Frame& frame, const Segment& segment)
     : frame_(frame),
       segment_(segment),
       graph_mode_(frame.engine.device().captures() ? config::text("graph_mode") : "off"),
-      plain_(config::text("allocator") == "plain") {}
+      plain_(config::text("allocator") == "plain"),
+      most_lanes_(static_cast<int>(config::integer("stream_limit"))) {}
 
 uint64_t SegmentRunner::planned_arena() {
   const plan::Point& point = frame_.engine.plan().points[segment_.point];
@@ -161,14 +170,16 @@ SegmentRunner::State SegmentRunner::make_state(const ir::Ints& symbols) {
     });
   }
   for (uint64_t& size : sizes) size = plain_ ? size : engine.device().aligned(size);
-  state.arena = plan_arena(segment_.lifetimes, std::move(sizes));
-  // Smaller buffers can pack worse. The plan for the largest sizes then holds them.
+  plan_batches(state);
+  for (Batch& batch : state.batches) plan_lanes(state, batch);
+  state.arena = plan_arena(lifetimes(state), std::move(sizes));
+  // Smaller buffers can pack worse. The plan for the largest sizes then holds them, on one lane.
   const auto& wanted = state.arena.sizes;
   if (!plain_ && largest_ && state.arena.total > largest_->total &&
       std::equal(wanted.begin(), wanted.end(), largest_->sizes.begin(), std::less_equal())) {
     state.arena = *largest_;
+    for (Batch& batch : state.batches) batch = {batch.begin, batch.end, batch.capturable};
   }
-  plan_batches(state);
   return state;
 }
 
@@ -186,6 +197,52 @@ void SegmentRunner::plan_batches(State& state) const {
   for (Batch& batch : state.batches) {
     if (graph_mode_ == "auto" && batch.end == batch.begin + 1) batch.capturable = false;
   }
+}
+
+void SegmentRunner::plan_lanes(const State& state, Batch& batch) const {
+  if (!batch.capturable || most_lanes_ == 1) return;
+  const plan::Plan& plan = frame_.engine.plan();
+  std::vector<Task> tasks;
+  std::map<ValueId, int> makers;
+  for (size_t i = batch.begin; i < batch.end; ++i) {
+    const plan::Step& layer = *frame_.engine.program().layers[state.calls[i].layer];
+    const plan::Kernel& kernel = plan.kernels[layer.kernel];
+    Task task{{}, tuned_time(kernel), (kernel.tactic_flags & TEMPRA_TACTIC_ANY_LANE) != 0};
+    for (ValueId input : layer.inputs) {
+      auto maker = makers.find(plan.root(input));
+      if (maker != makers.end()) task.after.push_back(maker->second);
+    }
+    for (ValueId output : layer.outputs) makers[output] = static_cast<int>(tasks.size());
+    tasks.push_back(std::move(task));
+  }
+  std::vector<Placement> placements = place_on_lanes(tasks, most_lanes_);
+  for (const Placement& each : placements) batch.lanes = std::max(batch.lanes, each.lane + 1);
+  if (batch.lanes > 1) batch.placements = std::move(placements);
+}
+
+/// What a launch touches is needed for as long as later ones may run beside it.
+std::vector<Lifetime> SegmentRunner::lifetimes(const State& state) const {
+  std::vector<Lifetime> all = segment_.lifetimes;
+  std::map<ValueId, int> needed_until;
+  for (const Batch& batch : state.batches) {
+    for (size_t i = 0; i < batch.placements.size(); ++i) {
+      const Call& call = state.calls[batch.begin + i];
+      int last = all[state.calls[batch.begin + batch.placements[i].horizon].workspace].first;
+      all[call.workspace].last = last;
+      const plan::Step& layer = *frame_.engine.program().layers[call.layer];
+      for (const auto* values : {&layer.inputs, &layer.outputs}) {
+        for (ValueId value : *values) {
+          int& until = needed_until[frame_.engine.plan().root(value)];
+          until = std::max(until, last);
+        }
+      }
+    }
+  }
+  for (size_t i = 0; i < segment_.temporaries.size(); ++i) {
+    auto found = needed_until.find(segment_.temporaries[i]);
+    if (found != needed_until.end()) all[i].last = std::max(all[i].last, found->second);
+  }
+  return all;
 }
 
 tempra_buffer SegmentRunner::slot(const State& state, size_t index) const {
@@ -218,6 +275,32 @@ void SegmentRunner::launch(const State& state, const Batch& batch) {
     launch(state, state.calls[i],
            i > batch.begin ? &state.calls[i - 1].prepared->kernel() : nullptr);
   }
+}
+
+std::optional<device::CapturedGraph> SegmentRunner::capture(const State& state,
+                                                            const Batch& batch) {
+  device::Stream& stream = frame_.stream;
+  std::map<int, device::Event> marks;
+  auto launches = [&] {
+    place_temporaries(state);
+    if (batch.lanes == 1) return launch(state, batch);
+    log_line(Severity::debug,
+             "a graph of {} layers has {} lanes side by side, with {} layers off the first",
+             batch.placements.size(), batch.lanes,
+             std::count_if(batch.placements.begin(), batch.placements.end(),
+                           [](const Placement& each) { return each.lane > 0; }));
+    std::vector<const device::Kernel*> previous(batch.lanes);
+    for (int i = 0; i < std::ssize(batch.placements); ++i) {
+      const Placement& placement = batch.placements[i];
+      const Call& call = state.calls[batch.begin + i];
+      stream.select_lane(placement.lane);
+      for (int other : placement.waits) stream.follow(marks.at(other));
+      launch(state, call, placement.waits.empty() ? previous[placement.lane] : nullptr);
+      previous[placement.lane] = &call.prepared->kernel();
+      if (placement.awaited) stream.record(marks.try_emplace(i, stream.device()).first->second);
+    }
+  };
+  return stream.capture(std::ref(launches), batch.lanes);
 }
 
 /// Null the first time that these addresses are seen: libraries set themselves up on a direct
@@ -263,16 +346,13 @@ void SegmentRunner::run(const Sizes& sizes, const Interceptor& interceptor) {
   if (replay != nullptr) replay->graphs.resize(state.batches.size());
   bool placed = false;
   for (size_t i = 0; i < state.batches.size(); ++i) {
-    auto directly = [&] {
-      if (!std::exchange(placed, true)) place_temporaries(state);
-      launch(state, state.batches[i]);
-    };
     if (replay != nullptr && state.batches[i].capturable) {
       auto& graph = replay->graphs[i];
-      if (!graph) graph = frame_.stream.capture(std::ref(directly));
+      if (!graph) graph = capture(state, state.batches[i]);
       if (graph && frame_.stream.launch(*graph)) continue;
     }
-    directly();
+    if (!std::exchange(placed, true)) place_temporaries(state);
+    launch(state, state.batches[i]);
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "device/stream.h"
 #include "runtime/engine.h"
+#include "runtime/lanes.h"
 #include "runtime/request.h"
 
 namespace tempra::runtime {
@@ -71,6 +72,8 @@ class SegmentRunner {
     size_t begin;
     size_t end;
     bool capturable;
+    int lanes = 1;
+    std::vector<Placement> placements = {};  // For each of its calls, if it has several lanes.
   };
   struct Replay {
     std::vector<tempra_buffer> addresses;
@@ -93,16 +96,20 @@ class SegmentRunner {
   State& state_for(const Sizes& sizes);
   State make_state(const ir::Ints& symbols);
   void plan_batches(State& state) const;
+  void plan_lanes(const State& state, Batch& batch) const;
+  std::vector<Lifetime> lifetimes(const State& state) const;
   tempra_buffer slot(const State& state, size_t index) const;
   void place_temporaries(const State& state);
   void launch(const State& state, const Call& call, const device::Kernel* previous);
   void launch(const State& state, const Batch& batch);
+  std::optional<device::CapturedGraph> capture(const State& state, const Batch& batch);
   Replay* find_replay(State& state);
 
   Frame& frame_;
   const Segment& segment_;
   const std::string graph_mode_;
   const bool plain_;
+  const int most_lanes_;
   std::map<ir::Ints, State> states_;
   std::optional<ArenaPlan> largest_;
   // Kept so that a run allocates nothing.

@@ -112,6 +112,18 @@ void add_devices(tempra_plugin& table) {
   };
 }
 
+void add_pinning(tempra_plugin& table) {
+  table.allocate_pinned = [](tempra_device* device, uint64_t size, void** address) {
+    return guarded([&] { *address = get(device).allocate_pinned(size); });
+  };
+  table.release_pinned = [](tempra_device* device, void* address) {
+    guarded([&] { get(device).release_pinned(address); });
+  };
+  table.is_pinned = [](tempra_device* device, const void* address, uint64_t size) {
+    return static_cast<int>(get(device).is_pinned(address, size));
+  };
+}
+
 void add_streams(tempra_plugin& table) {
   table.copy = [](tempra_stream* stream, tempra_buffer to, tempra_buffer from, uint64_t size,
                   int kind) {
@@ -143,6 +155,9 @@ void add_streams(tempra_plugin& table) {
       get(event).wait();
       if (since != nullptr) *microseconds = get(event).microseconds_since(get(since));
     });
+  };
+  table.follow_event = [](tempra_stream* stream, tempra_event* event) {
+    return guarded([&] { get(stream).follow(get(event)); });
   };
   table.destroy_event = destroy;
 }
@@ -203,9 +218,10 @@ void add_kernels(tempra_plugin& table) {
 }
 
 void add_capture(tempra_plugin& table) {
-  table.begin_capture = [](tempra_stream* stream) {
-    return guarded([&] { get(stream).begin_capture(); });
+  table.begin_capture = [](tempra_stream* stream, uint32_t lanes) {
+    return guarded([&] { get(stream).begin_capture(lanes); });
   };
+  table.select_lane = [](tempra_stream* stream, uint32_t lane) { get(stream).select_lane(lane); };
   table.end_capture = [](tempra_stream* stream, tempra_graph** graph) {
     return guarded([&] { hand_over(graph, get(stream).end_capture()); });
   };
@@ -254,6 +270,7 @@ const tempra_plugin* make_plugin(const tempra_host* host, const char* kind,
   add_streams(plugin.table);
   add_kernels(plugin.table);
   if (plugin.backend->captures()) add_capture(plugin.table);
+  if (plugin.backend->pins()) add_pinning(plugin.table);
   return &plugin.table;
 }
 

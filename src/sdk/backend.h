@@ -62,8 +62,10 @@ struct Stream : Interface {
   virtual uint32_t take_fault() = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
   virtual void record(Event& event) = 0;
+  virtual void follow(Event& event) { event.wait(); }
   // For a back end that captures.
-  virtual void begin_capture() {}
+  virtual void begin_capture(uint32_t /*lanes*/) {}
+  virtual void select_lane(uint32_t /*lane*/) noexcept {}
   virtual std::unique_ptr<CapturedGraph> end_capture() { return nullptr; }
   virtual void launch(CapturedGraph& /*graph*/) {}
 };
@@ -94,6 +96,10 @@ struct Device : Interface {
   virtual uint64_t memory_free() = 0;
   virtual void* allocate(uint64_t size) = 0;
   virtual void release(void* handle) = 0;
+  // For a back end that pins.
+  virtual void* allocate_pinned(uint64_t /*size*/) { return nullptr; }
+  virtual void release_pinned(void* /*address*/) {}
+  virtual bool is_pinned(const void* /*address*/, uint64_t /*size*/) noexcept { return false; }
   virtual std::unique_ptr<Stream> make_stream(std::optional<void*> native, int threads) = 0;
   virtual std::vector<Tactic> list_tactics(const Region& region) = 0;
   virtual std::string compile(const Region& region, std::string_view tactic) = 0;
@@ -121,6 +127,7 @@ struct Backend : Interface {
   virtual std::vector<DeviceDescription> describe_devices() = 0;
   virtual std::unique_ptr<Device> open(int index) = 0;
   virtual bool captures() const { return false; }
+  virtual bool pins() const { return false; }
 };
 
 /// The plugin's table. The back end and its devices are never destroyed: drivers may be gone by

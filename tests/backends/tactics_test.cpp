@@ -225,7 +225,7 @@ class TacticsTest : public testing::Test {
       device_->check(api_->launch(prepared, &launch));
       return captured;
     }
-    device_->check(api_->begin_capture(stream.get()));
+    device_->check(api_->begin_capture(stream.get(), 1));
     std::string complaint = api_->launch(prepared, &launch) != 0 ? api_->last_error() : "";
     tempra_graph* graph = nullptr;
     int status = api_->end_capture(stream.get(), &graph);

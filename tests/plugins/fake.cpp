@@ -8,6 +8,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "fake_graph.h"
 #include "reference/evaluate.h"
 #include "sdk/backend.h"
 
@@ -18,8 +19,6 @@ tempra::fake::State* tempra_fake_state() {
 
 namespace tempra::fake {
 namespace {
-
-using Work = std::function<void()>;
 
 Counts& counts() { return tempra_fake_state()->counts; }
 
@@ -58,6 +57,29 @@ class Memory {
     return data;
   }
 
+  void* pin(uint64_t size) {
+    auto* data = static_cast<char*>(std::malloc(size));
+    counts().pinned_bytes += static_cast<int>(size);
+    std::lock_guard lock(mutex_);
+    pinned_[data] = size;
+    return data;
+  }
+
+  void unpin(void* address) {
+    std::lock_guard lock(mutex_);
+    pinned_.erase(static_cast<char*>(address));
+    std::free(address);
+  }
+
+  bool is_pinned(const void* address, uint64_t size) {
+    const auto* data = static_cast<const char*>(address);
+    std::lock_guard lock(mutex_);
+    auto block = pinned_.upper_bound(data);
+    if (block == pinned_.begin()) return false;
+    --block;
+    return data + size <= block->first + block->second;
+  }
+
  private:
   char* start(tempra_buffer buffer) const {
     return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(buffer.handle) ^ mask_) +
@@ -67,6 +89,7 @@ class Memory {
   uintptr_t mask_;
   std::mutex mutex_;
   std::map<char*, uint64_t> live_;
+  std::map<const char*, uint64_t> pinned_;
 };
 
 struct Queue {
@@ -76,15 +99,17 @@ struct Queue {
   uint32_t fault = 0;
 };
 
-struct Event : sdk::Event {
-  void wait() override {
-    std::lock_guard lock(queue->mutex);
-    while (*time < 0) {
-      Work next = std::move(queue->work.front());
-      queue->work.pop_front();
-      next();
-    }
+void run_until(Queue& queue, const double& time) {
+  std::lock_guard lock(queue.mutex);
+  while (time < 0) {
+    Work next = std::move(queue.work.front());
+    queue.work.pop_front();
+    next();
   }
+}
+
+struct Event : sdk::Event {
+  void wait() override { run_until(*queue, *time); }
 
   double microseconds_since(sdk::Event& earlier) override {
     ++counts().timings;
@@ -93,24 +118,26 @@ struct Event : sdk::Event {
 
   std::shared_ptr<Queue> queue;
   std::shared_ptr<double> time;
-};
-
-struct Graph : sdk::CapturedGraph {
-  std::vector<Work> work;
+  Graph::Mark mark;
 };
 
 struct Stream : sdk::Stream {
   Stream(Memory& memory, bool captures) : memory(memory), captures(captures) {}
 
-  void push(Work work) {
+  void push(Work work, std::vector<Graph::Access> accesses = {}) {
     std::lock_guard lock(queue->mutex);
-    if (capture) return capture->work.push_back(std::move(work));
+    if (capture) return capture->add(std::move(work), std::move(accesses));
     queue->work.push_back(std::move(work));
   }
 
   void copy(tempra_buffer to, tempra_buffer from, uint64_t size, int kind) override {
     counts().uploads += kind == TEMPRA_COPY_TO_DEVICE;
+    if (kind != TEMPRA_COPY_ON_DEVICE) {
+      bool pinned = memory.is_pinned(sdk::address(kind == TEMPRA_COPY_TO_HOST ? to : from), size);
+      ++(pinned ? counts().pinned_copies : counts().pageable_copies);
+    }
     push([=, &memory = memory] {
+      if (const auto& hook = tempra_fake_state()->on_copy) hook(kind);
       std::memcpy(kind == TEMPRA_COPY_TO_HOST ? sdk::address(to) : memory.at(to, size),
                   kind == TEMPRA_COPY_TO_DEVICE ? sdk::address(from) : memory.at(from, size), size);
     });
@@ -125,22 +152,34 @@ struct Stream : sdk::Stream {
 
   void record(sdk::Event& given) override {
     auto& event = static_cast<Event&>(given);
+    if (capture) {
+      event.mark = capture->mark();
+      return;
+    }
     event.queue = queue;
     event.time = std::make_shared<double>(-1);
     push([time = event.time, &clock = queue->clock] { *time = clock; });
   }
 
-  void begin_capture() override {
+  void follow(sdk::Event& given) override {
+    auto& event = static_cast<Event&>(given);
+    if (capture) return capture->follow(event.mark);
+    push([other = event.queue, time = event.time] { run_until(*other, *time); });
+  }
+
+  void begin_capture(uint32_t lanes) override {
     if (!captures) fail(ErrorCode::unsupported, "this stream cannot be captured");
     ++counts().captures;
-    capture = std::make_unique<Graph>();
+    capture = std::make_unique<Graph>(lanes);
   }
+
+  void select_lane(uint32_t lane) noexcept override { capture->lane = lane; }
 
   std::unique_ptr<sdk::CapturedGraph> end_capture() override { return std::move(capture); }
 
   void launch(sdk::CapturedGraph& graph) override {
     ++counts().replays;
-    for (const Work& work : static_cast<Graph&>(graph).work) push(work);
+    for (Work& work : static_cast<Graph&>(graph).replay()) push(std::move(work));
   }
 
   Memory& memory;
@@ -164,14 +203,47 @@ struct Prepared : sdk::Prepared {
     std::vector<tempra_buffer> inputs(launch.inputs, launch.inputs + region.graph.inputs.size());
     std::vector<tempra_buffer> outputs(launch.outputs,
                                        launch.outputs + region.graph.outputs.size());
+    std::vector<Graph::Access> accesses;
+    if (stream.capture) {
+      check_lane(launch);
+      accesses = find_accesses(launch);
+    }
     bool after_another = std::exchange(stream.last, this) != this && launch.previous != nullptr;
-    stream.push([this, alive = std::weak_ptr(life), inputs, outputs, workspace = launch.workspace,
-                 tag = launch.tag, after_another] {
-      if (alive.expired()) fail(ErrorCode::device, "a launch outlived its kernel");
-      stream.queue->clock += tactic.time_us + (after_another ? tactic.after_another_us : 0);
-      std::memset(stream.memory.at(workspace, tactic.workspace), 0xff, tactic.workspace);
-      run(inputs, outputs, tag);
-    });
+    stream.push(
+        [this, alive = std::weak_ptr(life), inputs, outputs, workspace = launch.workspace,
+         tag = launch.tag, after_another] {
+          if (alive.expired()) fail(ErrorCode::device, "a launch outlived its kernel");
+          if (const auto& hook = tempra_fake_state()->on_launch) hook();
+          stream.queue->clock += tactic.time_us + (after_another ? tactic.after_another_us : 0);
+          std::memset(stream.memory.at(workspace, tactic.workspace), 0xff, tactic.workspace);
+          run(inputs, outputs, tag);
+        },
+        std::move(accesses));
+  }
+
+  void check_lane(const tempra_launch& launch) const {
+    bool aside = stream.capture->lane > 0;
+    counts().side_launches += aside;
+    if (aside && (tactic.flags & TEMPRA_TACTIC_ANY_LANE) == 0) {
+      fail(ErrorCode::device, "{} left the first lane", tactic.name);
+    }
+    if (launch.previous != nullptr && !stream.capture->follows_work()) {
+      fail(ErrorCode::device, "a launch names a kernel before it, where there is none or a wait");
+    }
+  }
+
+  std::vector<Graph::Access> find_accesses(const tempra_launch& launch) const {
+    std::vector<Graph::Access> all = {
+        {stream.memory.at(launch.workspace, 0), tactic.workspace, true}};
+    auto add = [&](const std::vector<ir::ValueId>& values, const tempra_buffer* at, bool writes) {
+      for (size_t i = 0; i < values.size(); ++i) {
+        Tensor tensor = view(values[i], at[i]);
+        all.push_back({tensor.data<char>(), tensor.byte_size(), writes});
+      }
+    };
+    add(region.graph.inputs, launch.inputs, false);
+    add(region.graph.outputs, launch.outputs, true);
+    return all;
   }
 
   Tensor view(ir::ValueId value, tempra_buffer buffer) const {
@@ -278,6 +350,11 @@ class Device : public sdk::Device {
   uint64_t memory_free() override { return uint64_t{1} << 30; }
   void* allocate(uint64_t size) override { return memory_.allocate(size); }
   void release(void* handle) override { memory_.release(handle); }
+  void* allocate_pinned(uint64_t size) override { return memory_.pin(size); }
+  void release_pinned(void* address) override { memory_.unpin(address); }
+  bool is_pinned(const void* address, uint64_t size) noexcept override {
+    return memory_.is_pinned(address, size);
+  }
 
   /// The caller's null stream cannot be captured, like CUDA's.
   std::unique_ptr<sdk::Stream> make_stream(std::optional<void*> native, int /*threads*/) override {
@@ -342,6 +419,7 @@ class Backend : public sdk::Backend {
     return std::make_unique<Device>(index != 2);
   }
   bool captures() const override { return true; }
+  bool pins() const override { return true; }
 };
 
 }  // namespace

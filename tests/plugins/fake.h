@@ -1,7 +1,8 @@
 // A back end that runs the reference evaluator on a made-up clock.
 //
 // Its work waits in a queue until someone waits for an event, and checks its memory when it runs,
-// so a missing wait shows. Its devices:
+// so a missing wait shows. A graph with lanes runs its latest ready launch first, and is refused if
+// two launches that it leaves unordered share memory that either writes. Its devices:
 //
 //   fake:0  has addresses, and captures
 //   fake:1  also joins layers
@@ -38,10 +39,14 @@ using Offer = std::function<std::vector<Tactic>(const ir::Graph& region)>;
 
 struct Counts {
   std::atomic<int> compiles, prepares, launches, captures, replays, timings, uploads, allocations;
+  std::atomic<int> side_launches, pinned_copies, pageable_copies, pinned_bytes;
 };
 
 struct State {
   Offer offer;  ///< Without one, each region has a fallback and a tactic that packs.
+  /// Called as a launch or a copy runs, and may hold it up or throw.
+  std::function<void()> on_launch;
+  std::function<void(int kind)> on_copy;
   Counts counts;
   std::atomic<bool> saw_tf32;
 };

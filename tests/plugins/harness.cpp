@@ -37,6 +37,8 @@ Harness::~Harness() {
   std::filesystem::remove_all(folder);
   for (const SettingInfo& setting : config::list()) config::unset(setting.name);
   fake.offer = {};
+  fake.on_launch = {};
+  fake.on_copy = {};
   fake.saw_tf32 = false;
   for (device::Device* device : device::open_devices()) {
     EXPECT_EQ(device->allocator().statistics().in_use, 0u) << "a leak on " << device->text();
