@@ -77,9 +77,9 @@ std::optional<Chain> match(const sdk::Region& region, const ir::Node& anchor) {
   auto second = first ? Windows::of(region, anchor) : std::nullopt;
   DType dtype = graph.dtype(anchor.output());
   if (!second || !is_half(dtype) || graph.dtype(before.output()) != dtype || second->slides ||
-      first->folded_channels != 0 || second->channels != first->columns ||
-      second->columns > kMostColumns || graph.outputs.size() > 2 ||
-      region.input_index(under_views(graph, before.inputs[0])) < 0) {
+      first->folded_channels != 0 || first->group_width != 0 ||
+      second->channels != first->columns || second->columns > kMostColumns ||
+      graph.outputs.size() > 2 || region.input_index(under_views(graph, before.inputs[0])) < 0) {
     return std::nullopt;
   }
   Shape strides = Product::of(graph, anchor).value().depth_major_strides(graph, 0);

@@ -1,6 +1,7 @@
 #include "cuda/hopper_operands.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "cuda/own_kernels.h"
@@ -26,7 +27,7 @@ bool fits_copy_engine(const Window& w) {
 
 std::optional<Windows> convolution(const ir::Graph& graph, const ir::Node& conv) {
   auto window = Window::of(graph, conv);
-  if (!window || conv.integer("groups") != 1) return std::nullopt;
+  if (!window) return std::nullopt;
   const Shape& result = graph.shape(conv.output());
   Windows windows{&conv,
                   static_cast<int64_t>(dtype_size(graph.dtype(conv.output()))),
@@ -36,6 +37,13 @@ std::optional<Windows> convolution(const ir::Graph& graph, const ir::Node& conv)
                   true,
                   *window,
                   spatial(result)};
+  if (int64_t groups = conv.integer("groups"); groups > 1) {
+    windows.group_width = std::exchange(windows.channels, windows.step());
+    bool fits = windows.group_width > 1 && windows.group_width * groups == windows.columns &&
+                windows.step() % windows.group_width == 0 &&
+                windows.columns % windows.vector() == 0 && fits_copy_engine(*window);
+    return fits ? std::optional(windows) : std::nullopt;
+  }
   if (windows.channels % windows.vector() == 0 && windows.channels > windows.vector() &&
       fits_copy_engine(*window))
     return windows;
@@ -99,7 +107,7 @@ CUtensorMap map_left(const Windows& windows, const Image& image, DType dtype, in
                      char* start, Symbols symbols) {
   StridedTensor tensor{dtype, start, evaluate(image.sizes, symbols),
                        evaluate(image.view.strides, symbols)};
-  tensor.sizes.push_back(windows.channels);
+  tensor.sizes.push_back(windows.group_width != 0 ? windows.columns : windows.channels);
   if (!windows.slides) return map_tiles(tensor, tile_rows);
   auto sweep = [&](int i) {
     return Sweep{
@@ -129,7 +137,7 @@ std::optional<Windows> Windows::of(const sdk::Region& region, const ir::Node& an
 
 std::string Windows::source() const {
   return fmt::format("#define COLUMNS {}\n#define STEPS {}\n", columns, steps()) +
-         (slides ? window.definitions() : "") +
+         (slides ? window.definitions() : "") + (group_width != 0 ? "#define GROUPED\n" : "") +
 #include "hopper_left.cuh.inc"
       ;
 }

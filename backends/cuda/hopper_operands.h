@@ -21,6 +21,9 @@ struct Windows {
   /// Nonzero where an image of few channels is first copied, padded to this many, so that a
   /// window's columns and a stride's worth of its rows lie together as one wide tap.
   int64_t folded_channels = 0;
+  /// Nonzero for a convolution in narrow groups of this many channels, in and out. A tile is then a
+  /// step wide and reads only the channels at its own place, with zeros between the groups.
+  int64_t group_width = 0;
 
   /// Nothing where the kernel cannot take the anchor.
   static std::optional<Windows> of(const sdk::Region& region, const ir::Node& anchor);

@@ -58,9 +58,10 @@ void write(Recipe& recipe, const Windows& windows, const std::optional<RowNorm>&
 Tactics tactics_for(const Target& target, const sdk::Region& region, const Windows& windows,
                     const std::optional<RowNorm>& norm) {
   ProductSize size{std::max<int64_t>(windows.rows.evaluate(region.graph.symbols->typical()), 1),
-                   windows.columns, windows.steps()};
+                   windows.columns, windows.steps(), !norm,
+                   windows.group_width != 0 ? static_cast<int>(windows.step()) : 0};
   Tactics tactics;
-  for (const HopperTiling& tiling : promising_tilings(target, size, !norm)) {
+  for (const HopperTiling& tiling : promising_tilings(target, size)) {
     tactics.push_back({{(norm ? "hopper.norm." : "hopper.") + tiling.name(), "own"},
                        [=](Recipe& recipe) { write(recipe, windows, norm, tiling); }});
   }

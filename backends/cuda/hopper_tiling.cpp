@@ -79,15 +79,15 @@ std::string HopperTiling::name() const {
   return pair ? text + ".pair" : text;
 }
 
-std::vector<HopperTiling> promising_tilings(const Target& target, ProductSize size,
-                                            bool may_split) {
+std::vector<HopperTiling> promising_tilings(const Target& target, ProductSize size) {
   std::vector<std::pair<double, HopperTiling>> ranked;
   for (const HopperTiling& tiling : all_tilings()) {
     bool wasteful =
-        tiling.columns >= size.columns + 32 ||
+        (size.tile_columns != 0 ? tiling.columns != size.tile_columns
+                                : tiling.columns >= size.columns + 32) ||
         (tiling.rows > 64 && tiling.rows >= size.rows + 64) ||
         (tiling.pair && (size.rows <= tiling.rows || size.steps < 4 || tiling.columns < 96)) ||
-        (tiling.split > 1 && (!may_split || tiling.split * 2 > size.steps));
+        (tiling.split > 1 && (!size.may_split || tiling.split * 2 > size.steps));
     if (!wasteful) ranked.emplace_back(cost(target, tiling, size), tiling);
   }
   std::stable_sort(ranked.begin(), ranked.end(),

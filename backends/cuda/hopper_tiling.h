@@ -13,6 +13,8 @@ struct ProductSize {
   int64_t rows;
   int64_t columns;
   int64_t steps;  ///< Of 128 bytes along the depth.
+  bool may_split = true;
+  int tile_columns = 0;  ///< Nonzero where a tile must be this wide.
 };
 
 struct HopperTiling {
@@ -40,7 +42,6 @@ struct HopperTiling {
 };
 
 /// Likeliest first.
-std::vector<HopperTiling> promising_tilings(const Target& target, ProductSize size,
-                                            bool may_split = true);
+std::vector<HopperTiling> promising_tilings(const Target& target, ProductSize size);
 
 }  // namespace tempra::cuda

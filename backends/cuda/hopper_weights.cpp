@@ -25,10 +25,13 @@ uint32_t rounded(uint32_t bits) {
 struct Source {
   int64_t columns = 0;
   int64_t column_stride = 1;
+  int64_t group_width = 0;
   ir::Ints offsets;  ///< For each place along the packed depth; -1 for none.
 
   Source(const ir::Graph& graph, const Windows& windows)
-      : columns(windows.columns), offsets(windows.steps() * windows.step(), -1) {
+      : columns(windows.columns),
+        group_width(windows.group_width),
+        offsets(windows.steps() * windows.step(), -1) {
     const ir::Node& anchor = *windows.anchor;
     if (anchor.op == ir::Op::matmul) {
       for (int64_t k = 0; k < windows.channels; ++k) offsets[k] = k * columns;
@@ -51,7 +54,8 @@ struct Source {
   }
 
   std::string name() const {
-    return digest({reinterpret_cast<const char*>(offsets.data()), offsets.size() * 8});
+    return digest({reinterpret_cast<const char*>(offsets.data()), offsets.size() * 8}) +
+           (group_width != 0 ? " grouped" : "");
   }
 
   /// Calls `visit(depth, column, place in the dense weights, place in the packed ones)`.
@@ -62,10 +66,11 @@ struct Source {
       for (int64_t column = 0; column < columns; ++column) {
         int64_t place = packed_place(column);
         int64_t row = first * padded(columns) + place * kStep;
+        int64_t group = group_width != 0 ? column % kStep / group_width * group_width : 0;
         for (int64_t k = 0; k < kStep; ++k) {
           if (offsets[first + k] < 0) continue;
           visit(first + k, column, column * column_stride + offsets[first + k],
-                row + (k ^ (place % 8 * kStep / 8)));
+                row + ((group + k) ^ (place % 8 * kStep / 8)));
         }
       }
     }

@@ -27,6 +27,16 @@ void add_large_cases(Cases& cases) {
       %r = relu(%c)  %y = transpose(%r) perm=[0,2,3,1]  return %y }})",
                      batch, size, from, to, stride)});
   }
+  for (auto [batch, width, groups, stride] : {std::tuple(23, 4, 32, 1), std::tuple(1, 16, 9, 2),
+                                              std::tuple(2, 8, 3, 1), std::tuple(1, 64, 3, 1)}) {
+    add(cases, kUsual,
+        {fmt::format("large_grouped_conv_{}x{}", groups, width),
+         fmt::format(R"(graph(%x: $T[{0},29,27,{1}], %w "constant": $T[{1},{2},3,3]) {{
+      %t = transpose(%x) perm=[0,3,1,2]
+      %c = conv(%t, %w) strides=[{4},{4}] dilations=[1,1] before=[1,1] after=[1,1] groups={3}
+      %r = relu(%c)  %y = transpose(%r) perm=[0,2,3,1]  return %y }})",
+                     batch, width * groups, width, groups, stride)});
+  }
   for (auto [size, taps, stride] :
        {std::tuple(14, 5, 1), std::tuple(29, 3, 1), std::tuple(57, 5, 2)}) {
     add(cases, kUsual,

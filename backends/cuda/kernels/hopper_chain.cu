@@ -71,7 +71,7 @@ FUNCTION void produce(LeftRing lefts, WeightRing weights, const TensorMap& left,
   prefetch_map(left);
   AWAIT_INPUTS();
   for (int row = blockIdx.x * kTileRows; row < sizes.rows; row += gridDim.x * kTileRows) {
-    const LeftRows rows(row, sizes);
+    const LeftRows rows(row, 0, sizes);
     _Pragma("unroll 1") for (int band = 0; band < kBands; ++band) {
       _Pragma("unroll 1") for (int step = 0; step < kPerBand; ++step, weights.advance()) {
         if (band == 0 && step < STEPS) {

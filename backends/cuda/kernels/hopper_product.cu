@@ -93,7 +93,8 @@ FUNCTION void produce(Ring ring, const Share& share, const TensorMap& left, cons
   for (int tile = share.first_tile; tile < share.tiles; tile += share.stride) {
     // The lower block of a pair may lie past the end; it then repeats the first rows and stores
     // none.
-    const LeftRows rows(share.row(tile) < sizes.rows ? share.row(tile) : 0, sizes);
+    const LeftRows rows(share.row(tile) < sizes.rows ? share.row(tile) : 0, share.column(tile),
+                        sizes);
     for (int step = share.first_step; step < share.first_step + share.steps;
          ++step, ring.advance()) {
       if (early > 0) {
