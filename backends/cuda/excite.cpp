@@ -126,7 +126,7 @@ void write(Recipe& recipe, const Excitation& it, Tiling tiling) {
   code.add("scaled", it.scaled);
   int cluster = tiling.cluster(it);
   std::string source = code.source() + "using scaled::idx;\n" + vector_source(it.dtype) +
-                       sizes_source({{"pixels", it.pixels}});
+                       (cluster > 1 ? hopper_source() : "") + sizes_source({{"pixels", it.pixels}});
   source += fmt::format(
       "#define LANES {}\n#define GROUPS {}\n#define THREADS {}\n#define CLUSTER {}\n"
       "#define CHANNELS {}\n#define HIDDEN {}\n",

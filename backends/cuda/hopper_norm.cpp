@@ -51,57 +51,54 @@ class Terms {
   sdk::Register at_;
 };
 
-/// A value as dense rows that the copy engine can read.
-std::optional<sdk::View> find_rows(const ir::Graph& graph, ir::ValueId value) {
-  const ir::Type& type = graph.type(value);
-  auto view = sdk::find_view({graph}, value);
-  if (!view || !has_strides(*view, type.shape, dense_strides(type.shape)) ||
-      !is_vector_multiple(view->offset, type.dtype)) {
-    return std::nullopt;
-  }
-  return sdk::View{view->buffer, view->offset, {type.shape.back()}};
-}
-
 }  // namespace
 
-std::optional<RowNorm> RowNorm::of(const sdk::Region& region, const Windows& product) {
+std::optional<RowNorm> RowNorm::of(const sdk::Region& region, const Windows& first,
+                                   const Windows& second) {
   constexpr int kLanes = 8;
   const ir::Graph& graph = region.graph;
-  const ir::Node& anchor = *product.anchor;
-  const ir::Node& normalize = *sdk::find_anchors(graph)[0];
-  DType dtype = graph.dtype(anchor.output());
-  if (normalize.op != ir::Op::normalize || product.slides || !is_half(dtype)) return std::nullopt;
-  ir::ValueId x = normalize.inputs[0];
-  const ir::Node* cast = graph.producer(x, Opcode::cast);
-  if (cast != nullptr && graph.dtype(x) == DType::float32) x = cast->inputs[0];
-  if (graph.dtype(x) != dtype || graph.shape(x).back() != product.channels) return std::nullopt;
-
-  Shape strides = Product::of(graph, anchor).value().depth_major_strides(graph, 0);
-  auto operand = Epilogue::of(graph, normalize, kLanes, {anchor.inputs[0], strides});
-  auto rows = find_rows(graph, x);
-  if (!rows || !operand || !operand->keeps_order() ||
-      operand->program.loops.back().extent != product.channels) {
+  const ir::Node& normalize = *sdk::find_anchors(graph)[1];
+  DType dtype = graph.dtype(second.anchor->output());
+  if (normalize.op != ir::Op::normalize || second.slides || !is_half(dtype) ||
+      graph.dtype(first.anchor->output()) != dtype || first.columns != second.channels) {
     return std::nullopt;
   }
-  RowNorm norm{{*rows, {product.rows}},
-               product.channels,
-               normalize.integer("center") != 0,
+  RowNorm norm{normalize.inputs[0], second.channels, normalize.integer("center") != 0,
                normalize.real("epsilon")};
-  Terms terms(region, operand->program);
+  const ir::Node* cast = graph.producer(norm.x, Opcode::cast);
+  if (cast != nullptr && graph.dtype(norm.x) == DType::float32) norm.x = cast->inputs[0];
+  auto in_order = [](const std::optional<Epilogue>& it) { return it && it->keeps_order(); };
+  auto before = Epilogue::of(graph, *first.anchor, kLanes, {norm.x});
+  Shape strides = Product::of(graph, *second.anchor).value().depth_major_strides(graph, 0);
+  auto operand = Epilogue::of(graph, normalize, kLanes, {second.anchor->inputs[0], strides});
+  if (graph.dtype(norm.x) != dtype || graph.shape(norm.x).back() != norm.depth ||
+      !in_order(before) || !in_order(operand) ||
+      operand.value().program.loops.back().extent != norm.depth) {
+    return std::nullopt;
+  }
+  Terms terms(region, operand.value().program);
   norm.shift = terms.take(Opcode::add);
   norm.scale = terms.take(Opcode::mul);
-  if (!terms.only_anchor_is_left() || graph.outputs.size() > 2) return std::nullopt;
-  if (graph.outputs.size() == 1) return norm;
-  norm.stored = Epilogue::of(graph, normalize, kLanes, {graph.outputs[1]});
-  return norm.stored ? std::optional(norm) : std::nullopt;
+  if (!terms.only_anchor_is_left()) return std::nullopt;
+
+  bool gives_x = false;
+  for (ir::ValueId output : std::span(graph.outputs).subspan(1)) {
+    if (!gives_x && under_views(graph, output) == under_views(graph, norm.x)) {
+      before = Epilogue::of(graph, *first.anchor, kLanes, {norm.x = output});
+      gives_x = true;
+    } else if (norm.stored || !(norm.stored = Epilogue::of(graph, normalize, kLanes, {output}))) {
+      return std::nullopt;
+    }
+  }
+  if (!in_order(before)) return std::nullopt;
+  norm.before = before.value();
+  return norm;
 }
 
-std::string RowNorm::source(const Windows& product) const {
+std::string RowNorm::source(const Windows& second) const {
   return fmt::format(
-             "#define NORMALIZED\n#define DEPTH {}\n#define CENTERED {}\n#define EPSILON {}\n"
-             "#define TABLE {}\n{}",
-             depth, centered, sdk::literal(DType::float32, epsilon), packed_bytes(product),
-             stored ? "#define STORES_NORM\n" : "") +
+             "#define DEPTH {}\n#define CENTERED {}\n#define EPSILON {}\n#define TABLE {}\n", depth,
+             centered, sdk::literal(DType::float32, epsilon), packed_bytes(second)) +
 #include "hopper_norm.cuh.inc"
       ;
 }

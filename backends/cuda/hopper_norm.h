@@ -1,4 +1,4 @@
-// A norm that a Hopper product can fold in; see kernels/hopper_norm.cuh.
+// A norm that two Hopper products can share between them; see kernels/hopper_norm.cuh.
 #pragma once
 
 #include "cuda/epilogue.h"
@@ -6,7 +6,7 @@
 
 namespace tempra::cuda {
 
-/// normalize(x) * scale + shift, as the left operand of a product with weights.
+/// normalize(x) * scale + shift, between two products with weights.
 struct RowNorm {
   /// A weight's elements, from `offset` on.
   struct Vector {
@@ -15,18 +15,19 @@ struct RowNorm {
     DType dtype = DType::float32;
   };
 
-  Image x;
+  ir::ValueId x = -1;  ///< The first product's result: an output of the region, if that is wanted.
   int64_t depth = 0;
   bool centered = false;
   double epsilon = 0;
   std::optional<Vector> scale;
   std::optional<Vector> shift;
-  /// For a region whose second output is the norm's own result.
-  std::optional<Epilogue> stored;
+  Epilogue before;                 ///< The first product's, as far as `x`.
+  std::optional<Epilogue> stored;  ///< Where the norm's own result is an output too.
 
-  static std::optional<RowNorm> of(const sdk::Region& region, const Windows& product);
+  static std::optional<RowNorm> of(const sdk::Region& region, const Windows& first,
+                                   const Windows& second);
   /// Its macros, and kernels/hopper_norm.cuh.
-  std::string source(const Windows& product) const;
+  std::string source(const Windows& second) const;
 };
 
 }  // namespace tempra::cuda

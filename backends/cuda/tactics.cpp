@@ -1,5 +1,6 @@
 #include "cuda/tactics.h"
 
+#include "base/dtype.h"
 #include "base/error.h"
 #include "cuda/product.h"
 
@@ -27,6 +28,16 @@ Tactics loop_tactics(const sdk::Region& region) {
   return tactics;
 }
 
+/// Tensor cores need channels-last, which the builder offers too. For this convolution in the plain
+/// layout, nothing is then worth compiling.
+bool belongs_in_channels_last(const sdk::Region& region, const ir::Node& anchor) {
+  const ir::Graph& graph = region.graph;
+  DType dtype = graph.dtype(anchor.output());
+  return is_half(dtype) && is_plain_convolution(region, anchor) &&
+         is_vector_multiple(graph.shape(anchor.inputs[0])[1], dtype) &&
+         is_vector_multiple(graph.shape(anchor.output())[1], dtype);
+}
+
 }  // namespace
 
 std::string library_versions() {
@@ -44,7 +55,9 @@ Tactics list_tactics(const Target& target, const sdk::Region& region) {
   auto anchors = sdk::find_anchors(region.graph);
   if (region.graph.outputs.size() > 1 && anchors.size() < 2) return {};
   bool joined = anchors.size() == 1 && !is_one_layer(region.graph, *anchors[0]);
+  bool outclassed = anchors.size() == 1 && !joined && belongs_in_channels_last(region, *anchors[0]);
   for (const Family* family : kFamilies) {
+    if (outclassed) break;
     bool needs_device = family->find != nullptr;
     if (anchors.size() != family->anchors || (joined && !family->joins) ||
         (needs_device && target.context == nullptr))
@@ -53,11 +66,8 @@ Tactics list_tactics(const Target& target, const sdk::Region& region) {
   }
   Tactics loops = joined ? Tactics() : loop_tactics(region);
   // The depthwise kernel is the generator's with patches and early weights, so it does not lose.
-  if (!tactics.empty() && tactics[0].description.name.starts_with(kDepthwise.prefix)) {
-    std::erase_if(loops, [](const Tactic& it) {
-      return (it.description.flags & TEMPRA_TACTIC_FALLBACK) == 0;
-    });
-  }
+  outclassed |= !tactics.empty() && tactics[0].description.name.starts_with(kDepthwise.prefix);
+  if (outclassed && !loops.empty()) loops.erase(loops.begin(), loops.end() - 1);  // The fallback.
   append(loops);
   return tactics;
 }

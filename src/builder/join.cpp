@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "builder/lower.h"
 #include "builder/partition.h"
@@ -96,10 +97,44 @@ class Joiner {
     if (!region.tuned && region.parts.empty()) {
       if (!localize(parts, use, static_cast<int>(joined.inputs.size()))) return std::nullopt;
       region.parts = std::move(parts);
+      keep_likeliest_blends(region);
     }
     joined.kernel = use.region;
     joined.symbols = use.symbols;
     return joined;
+  }
+
+  /// The time of the layers' own tactics that "family+first+second" is made from. See plugin.h.
+  double blend_time(const Region& region, std::string_view name) const {
+    double sum = 0;
+    auto part = region.parts.begin();
+    for (size_t plus = name.find('+'); plus != std::string_view::npos; plus = name.find('+')) {
+      name.remove_prefix(plus + 1);
+      auto named = [&](const Option& it) {
+        return it.tactic.name == name.substr(0, name.find('+'));
+      };
+      for (bool found = false; !found; ++part) {
+        if (part == region.parts.end()) return INFINITY;
+        const std::vector<Option>& options = regions_[part->region].options;
+        auto option = std::find_if(options.begin(), options.end(), named);
+        found = option != options.end();
+        if (found) sum += option->result.time_us.value_or(INFINITY);
+      }
+    }
+    return sum;
+  }
+
+  void keep_likeliest_blends(Region& region) const {
+    constexpr size_t kMostBlends = 5;
+    std::vector<std::pair<double, Option*>> blends;
+    for (Option& option : region.options) {
+      if (!option.usable() || option.tactic.name.find('+') == std::string::npos) continue;
+      blends.emplace_back(blend_time(region, option.tactic.name), &option);
+    }
+    std::sort(blends.begin(), blends.end());
+    for (size_t i = kMostBlends; i < blends.size(); ++i) {
+      blends[i].second->result.rejected = "it is made from tactics that were slower on their own";
+    }
   }
 
   /// Puts the parts in the joined region's terms. False if merging views lost one of their symbols.

@@ -17,64 +17,73 @@ Case joined(std::string name, std::string text, std::string family) {
           .hopper_family = std::move(family)};
 }
 
-std::string norm_product(std::string_view rows, int depth, int columns, bool stored) {
-  return fmt::format(R"(graph(%x: $T[{0},{1}], %g "constant": $T[{1}], %h "constant": $T[{1}],
-    %w "constant": $T[{1},{2}], %b "constant": $T[{2}]) {{
+/// `outputs` may name %x, the norm's operand, and %a, its result.
+std::string norm_product(std::string_view rows, int depth, int columns, std::string_view outputs,
+                         int first_depth = 40) {
+  return fmt::format(R"(graph(%r: $T[{0},{1}], %g "constant": $T[{1}], %h "constant": $T[{1}],
+    %w "constant": $T[{1},{2}], %b "constant": $T[{2}], %i: $T[{0},{4}], %v "constant": $T[{4},{1}]) {{
+    %o = matmul(%i, %v)  %x = add(%o, %r)
     %n = normalize(%x) center=1 epsilon=1e-12  %s = mul(%n, %g)  %a = add(%s, %h)
     %p = matmul(%a, %w)  %q = add(%p, %b)  %y = gelu(%q)  return %y{3} }})",
-                     rows, depth, columns, stored ? ", %a" : "");
+                     rows, depth, columns, outputs, first_depth);
 }
 
 void add_norms(Cases& cases) {
-  for (auto [rows, depth, columns] :
-       {std::tuple(1, 8, 8), std::tuple(131, 776, 2296), std::tuple(77, 200, 40),
-        std::tuple(4203, 136, 1544), std::tuple(30011, 96, 288)}) {
-    for (bool stored : {false, true}) {
-      add(cases, rows == 77 ? kHalves : kHalf,
-          joined(
-              fmt::format("norm_product_{}x{}x{}{}", rows, depth, columns, stored ? "_stored" : ""),
-              norm_product(std::to_string(rows), depth, columns, stored), "hopper.norm."));
-    }
+  const char* family = "hopper.norm+";
+  for (auto [rows, depth, columns, outputs, first_depth] :
+       {std::tuple(1, 8, 8, "", 8), std::tuple(131, 776, 2296, ", %a", 1544),
+        std::tuple(77, 200, 40, ", %x, %a", 72), std::tuple(4203, 136, 1544, ", %a", 40),
+        std::tuple(30011, 96, 288, ", %x", 40)}) {
+    add(cases, rows == 77 ? kHalves : kHalf,
+        joined(fmt::format("norm_product_{}x{}x{}", rows, depth, columns),
+               norm_product(std::to_string(rows), depth, columns, outputs, first_depth), family));
   }
-  Case any = joined("norm_product_any_size",
-                    "symbol s0 1 2 32  symbol s1 1 64 512 " + norm_product("s0,s1", 64, 128, true),
-                    "hopper.norm.");
+  Case any = joined(
+      "norm_product_any_size",
+      "symbol s0 1 2 32  symbol s1 1 64 512 " + norm_product("s0,s1", 64, 128, ", %a"), family);
   any.sizes = {{1, 1}, {3, 7}, {32, 301}};
   add(cases, kHalf, any);
 
-  // Folding must not lose the spread of a row to its mean, nor a tiny or a large scale.
+  // Folding must not lose the spread of a row to its mean, nor a tiny or a large scale. The first
+  // row is constant.
   for (auto [name, values, scales] : {std::tuple("far_from_zero", Range{95, 105}, Range{-1, 1}),
                                       std::tuple("large", Range{-60000, 60000}, Range{50, 100}),
                                       std::tuple("tiny", Range{-1e-3, 1e-3}, Range{1e-4, 2e-4})}) {
-    Case test = joined(fmt::format("norm_product_{}", name), norm_product("70", 768, 96, true),
-                       "hopper.norm.");
-    test.ranges = {{0, values}, {1, scales}, {2, {-scales.high, scales.high}}, {4, {0, 0}}};
+    Case test =
+        joined(fmt::format("norm_product_{}", name), norm_product("70", 768, 96, ", %a"), family);
+    test.ranges = {
+        {0, values}, {1, scales}, {2, {-scales.high, scales.high}}, {4, {0, 0}}, {5, {0, 0}}};
     test.edit = [](const std::vector<Tensor>& inputs) {
       for (int64_t k = 1; k < 768; ++k) set_double(inputs[0], k, get_double(inputs[0], 0));
     };
     add(cases, kHalf, test);
   }
+  auto between = [](std::string_view inputs, std::string_view norm) {
+    return fmt::format(
+        R"(graph(%i: $T[64,24], %v "constant": $T[24,64], %w "constant": $T[64,48]{}) {{
+      %x = matmul(%i, %v)  {}  %y = matmul(%a, %w)  return %y }})",
+        inputs, norm);
+  };
   add(cases, kHalves,
-      joined("rms_norm_product", R"(
-    graph(%x: $T[3,43,264], %g "constant": $T[264], %w "constant": $T[264,520]) {
-    %f = cast(%x) dtype="float32"  %n = normalize(%f) center=0 epsilon=1e-6
-    %c = cast(%n) dtype="$T"  %s = mul(%g, %c)  %y = matmul(%s, %w)  return %y })",
-             "hopper.norm."));
+      joined("rms_norm_product",
+             between(R"(, %g "constant": $T[64])", R"(%f = cast(%x) dtype="float32"
+        %n = normalize(%f) center=0 epsilon=1e-6  %c = cast(%n) dtype="$T"  %a = mul(%g, %c))"),
+             family));
   add(cases, kHalf,
-      joined("bare_norm_product", R"(
-    graph(%x: $T[9,7,72], %w "constant": $T[72,48]) { %n = normalize(%x) center=1 epsilon=1e-5
-    %y = matmul(%n, %w)  return %y })",
-             "hopper.norm."));
+      joined("bare_norm_product", between("", "%a = normalize(%x) center=1 epsilon=1e-5"), family));
   // These differ from the above in ways that a fold would get wrong.
   add(cases, kHalf,
-      joined("norm_product_scaled_by_row", R"(
-    graph(%x: $T[64,64], %g "constant": $T[64,1], %w "constant": $T[64,48]) {
-    %n = normalize(%x) center=1 epsilon=1e-5  %s = mul(%n, %g)  %y = matmul(%s, %w)  return %y })",
+      joined("norm_product_scaled_by_row",
+             between(R"(, %g "constant": $T[64,1])",
+                     "%n = normalize(%x) center=1 epsilon=1e-5  %a = mul(%n, %g)"),
              ""));
   add(cases, kHalf,
-      joined("norm_product_transposed", R"(
-    graph(%x: $T[64,64], %w "constant": $T[64,48]) { %n = normalize(%x) center=1 epsilon=1e-5
-    %t = transpose(%n) perm=[1,0]  %y = matmul(%t, %w)  return %y })",
+      joined("norm_product_transposed_after",
+             between("", "%n = normalize(%x) center=1 epsilon=1e-5  %a = transpose(%n) perm=[1,0]"),
+             ""));
+  add(cases, kHalf,
+      joined("norm_product_transposed_before",
+             between("", "%t = transpose(%x) perm=[1,0]  %a = normalize(%t) center=1 epsilon=1e-5"),
              ""));
 }
 

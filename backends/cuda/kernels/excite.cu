@@ -39,11 +39,13 @@ FUNCTION void add_rows(float (&values)[LANES]) {
   UNROLL for (int l = 0; l < LANES; ++l) values[l] = whole[first + l];
 }
 
-FUNCTION void store_in_block(float* place, int rank, float value) {
+FUNCTION void store_in_block(float* place, int rank, float value, u64* inbox) {
 #if CLUSTER > 1
-  u32 address = (u32)__cvta_generic_to_shared(place);
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(
+          in_block(__cvta_generic_to_shared(place), rank)),
+      "r"(in_block(__cvta_generic_to_shared(inbox), rank)), "r"(BITS_OF(value))
+      : "memory");
 #else
   *place = value;
 #endif
@@ -54,6 +56,7 @@ run(const Vector* images, const Vector* __restrict__ squeeze, const Vector* __re
     PARAMETERS) {
   SIZES;  // pixels
   __shared__ float shares[CLUSTER][HIDDEN];
+  __shared__ u64 inbox;  // Counts their bytes.
   const int rank = blockIdx.x % CLUSTER, row = threadIdx.x / GROUPS;
   const i64 image = blockIdx.x / CLUSTER;
   const bool present = rank * GROUPS + threadIdx.x % GROUPS < kVectors;
@@ -67,8 +70,13 @@ run(const Vector* images, const Vector* __restrict__ squeeze, const Vector* __re
     up[i] = excite[unit(i) * kVectors + vector];
   }
 #if CLUSTER > 1
-  asm volatile("barrier.cluster.arrive.relaxed;" ::
-                   : "memory");  // A block must be there to be sent to.
+  if (threadIdx.x == 0) {
+    init_barrier(__cvta_generic_to_shared(&inbox), 1);
+    arrive_expecting(__cvta_generic_to_shared(&inbox), sizeof shares);
+    publish_barriers();
+  }
+  __syncwarp();
+  sync_cluster();
 #endif
   RELEASE_NEXT();
   AWAIT_INPUTS();
@@ -95,9 +103,6 @@ run(const Vector* images, const Vector* __restrict__ squeeze, const Vector* __re
   UNROLL for (int l = 0; l < LANES; ++l) values[l] *= 1.0f / pixels;
   pooled::finish(values, for_pooled, image, column, ARGUMENTS);
 
-#if CLUSTER > 1
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-#endif
   UNROLL for (int i = 0; i < kUnits; ++i) {
     float sum = 0;
     UNROLL for (int l = 0; l < LANES; ++l) sum = fmaf(values[l], down[i][l], sum);
@@ -105,11 +110,12 @@ run(const Vector* images, const Vector* __restrict__ squeeze, const Vector* __re
     UNROLL for (int mask = 1; mask < GROUPS; mask *= 2) sum += SHUFFLE_XOR(sum, mask);
     UNROLL for (int first = 0; first < CLUSTER; first += GROUPS) {
       const int to = first + threadIdx.x % GROUPS;
-      if (to < CLUSTER && row + i * kRows < HIDDEN) store_in_block(&shares[rank][unit(i)], to, sum);
+      if (to < CLUSTER && row + i * kRows < HIDDEN)
+        store_in_block(&shares[rank][unit(i)], to, sum, &inbox);
     }
   }
 #if CLUSTER > 1
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+  await(__cvta_generic_to_shared(&inbox), 0);
 #else
   BARRIER();
 #endif

@@ -43,8 +43,9 @@ FUNCTION void arrive_remotely(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// It orders no memory but barriers that were published, and so waits for no store.
 FUNCTION void sync_cluster() {
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 // Stores 16 bytes in a block of the cluster, and counts them on a barrier there.

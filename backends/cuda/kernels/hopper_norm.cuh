@@ -1,7 +1,8 @@
-// A norm of the left operand's rows, folded into kernels/hopper_product.cu.
+// A norm between two runs of kernels/hopper_product.cu, with no pass of its own.
 //
-// The product runs on the rows as they are, with the norm's scale in the weights. Meanwhile the
-// warps add up each row's moments from the same tiles, and the sums are corrected afterwards:
+// The first product (MEASURES) also stores each row's sum and sum of squares, for every 32 columns.
+// The second (NORMALIZES) runs on the rows as they are, with the norm's scale in its weights, and
+// corrects its sums afterwards:
 //
 //     result = (sum - mean * total) / deviation * restore + shift
 //
@@ -9,48 +10,60 @@
 // the norm's shift times the weights. `restore` undoes a scaling that keeps the weights in range.
 // They lie at TABLE, past the weights.
 //
-// Defined by the caller: DEPTH, CENTERED, EPSILON, TABLE; and where the norm's own
-// result is wanted too, STORES_NORM and the epilogue `normalized`.
+// Defined by the caller: DEPTH, CENTERED, EPSILON, TABLE; and where the norm's own result is wanted
+// too, STORES_NORM and the epilogue `normalized`.
+
+constexpr int kMomentGroups = (DEPTH + 31) / 32;
+
+// The four lanes of a row each bring 8 values, or nothing where `present` is false.
+FUNCTION void store_moments(float2* moments, const float (&values)[8], bool present, int row,
+                            int column, int lane) {
+  float sum = 0, squares = 0;
+  UNROLL for (int l = 0; l < 8; l += 2) {
+    const u32 pair =
+        present ? pack(values[l], values[l + 1]) : 0;  // As the next product sees them.
+    const float low = DECODE(pair), high = DECODE(pair >> 16);
+    sum += low + high;
+    squares = fmaf(low, low, fmaf(high, high, squares));
+  }
+  float own = lane % 2 == 0 ? sum : squares;
+  own += SHUFFLE_XOR(lane % 2 == 0 ? squares : sum, 1);
+  own += SHUFFLE_XOR(own, 2);
+  const float other = SHUFFLE_XOR(own, 1);
+  if (present && lane % 4 == 0) moments[(i64)row * kMomentGroups + column / 32] = {own, other};
+}
+
+// One row's, gathered by the four lanes that hold its sums.
+struct Moments {
+  float sum, squares, mean, scale;
+
+  FUNCTION void fetch(const float2* moments, int row, int lane) {
+    sum = squares = 0;
+    UNROLL for (int group = 0; group < kMomentGroups; group += 4) {
+      if (group + 3 >= kMomentGroups && group + lane % 4 >= kMomentGroups) break;
+      const float2 some = moments[(i64)row * kMomentGroups + group + lane % 4];
+      sum += some.x, squares += some.y;
+    }
+  }
+
+  FUNCTION void conclude() {
+    UNROLL for (int mask = 1; mask < 4; mask *= 2) {
+      if (CENTERED) sum += SHUFFLE_XOR(sum, mask);
+      squares += SHUFFLE_XOR(squares, mask);
+    }
+    mean = CENTERED ? sum * (1.0f / DEPTH) : 0.0f;
+    // The floor is the spread of neighbouring float16 values, and above any rounding here.
+    const float variance =
+        max_f32(fmaf(-mean, mean, squares * (1.0f / DEPTH)), mean * mean * 0x1p-20f);
+    scale = rsqrtf(variance + EPSILON);
+  }
+};
 
 struct alignas(16) Octet {
   u32 words[4];
 
   FUNCTION u32 bits(int l) const { return words[l / 2] >> l % 2 * 16; }
   FUNCTION float operator[](int l) const { return DECODE(bits(l)); }
-};
-
-// One row's, shared by the four lanes that hold its sums.
-struct Moments {
-  float sums[2] = {}, squares[2] = {};
-  float mean, scale;
-
-  // The order of a row's elements does not matter, so the swizzle is ignored.
-  FUNCTION void add(u32 row, int lane) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      Octet x;
-      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
-                   : "r"(row + (lane % 8 * 16 ^ half * 64))
-                   : "memory");
-      UNROLL for (int l = 0; l < 8; ++l) {
-        if (CENTERED) sums[half] += x[l];
-        squares[half] = fmaf(x[l], x[l], squares[half]);
-      }
-    }
-  }
-
-  FUNCTION void conclude() {
-    float sum = sums[0] + sums[1], square = squares[0] + squares[1];
-    UNROLL for (int mask = 1; mask < 4; mask *= 2) {
-      if (CENTERED) sum += SHUFFLE_XOR(sum, mask);
-      square += SHUFFLE_XOR(square, mask);
-    }
-    mean = sum * (1.0f / DEPTH);
-    // The floor is the spread of neighbouring float16 values, and above any rounding here.
-    const float variance =
-        max_f32(fmaf(-mean, mean, square * (1.0f / DEPTH)), mean * mean * 0x1p-20f);
-    scale = rsqrtf(variance + EPSILON);
-  }
 };
 
 // For 8 columns.

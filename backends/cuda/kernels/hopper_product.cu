@@ -1,5 +1,5 @@
 // result[rows, COLUMNS] = left[rows, depth] weights[depth, COLUMNS] with any epilogue, on Hopper.
-// hopper_left.cuh reads the left operand. With NORMALIZED, hopper_norm.cuh normalizes its rows.
+// hopper_left.cuh reads the left operand. hopper_norm.cuh explains MEASURES and NORMALIZES.
 //
 // Tiling. A tile is TILE_ROWS x TILE_COLUMNS, and its depth comes in STEPS of 128 bytes. A block
 // takes every gridDim-th tile, and hands them in turn to its TEAMS, so that one team's epilogue
@@ -153,12 +153,12 @@ struct NormalizedShare {
 #endif
 
 FUNCTION void consume(Ring ring, const Share& share, const char* shared, const u16* unnormalized,
-                      const char* __restrict__ weights, int rows, PARAMETERS) {
+                      float2* row_moments, const char* __restrict__ weights, int rows, PARAMETERS) {
   const int lane = threadIdx.x % 32;
   const int warp =
       __shfl_sync(0xffffffffu, threadIdx.x / 32, 0);  // So that it is known to be uniform.
   const int team = warp / (4 * GROUPS), group = warp / 4 % GROUPS;
-#ifdef NORMALIZED
+#ifdef NORMALIZES
   const float restore = *(const float*)(weights + TABLE);
 #endif
   AWAIT_INPUTS();
@@ -171,7 +171,7 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, const u
     auto row_of = [&](int chunk) { return first_row + chunk / 2 % kSlabs * 64 + chunk % 2 * 8; };
     auto column_of = [&](int chunk) { return first_column + chunk / (2 * kSlabs) * 32; };
     Fetched fetched[kAhead];
-#ifdef NORMALIZED
+#ifdef NORMALIZES
     Moments moments[kSlabs * 2];
     Corrections corrections[kAhead];
 #endif
@@ -180,7 +180,7 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, const u
       const int column =
           COLUMNS % TILE_COLUMNS == 0 ? column_of(chunk) : min(column_of(chunk), COLUMNS - 8);
       fetch(fetched[own % kAhead], min(row_of(chunk), rows - 1), column, ARGUMENTS);
-#ifdef NORMALIZED
+#ifdef NORMALIZES
       corrections[own % kAhead].fetch(weights, column);
 #endif
     };
@@ -188,6 +188,12 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, const u
 #ifdef STORES_NORM
     NormalizedShare stored{first_row, tile % kTilesAcross * 32 + lane % 4 * 8};
     if (stored.kEarly) stored.fetch(unnormalized, rows, ARGUMENTS);
+#endif
+
+#ifdef NORMALIZES
+    UNROLL for (int i = 0; i < kSlabs * 2; ++i) {
+      moments[i].fetch(row_moments, min(row_of(i), rows - 1), lane);
+    }
 #endif
 
     float sums[kSlabs][TILE_COLUMNS / 2];
@@ -209,15 +215,10 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, const u
       commit_products();
       await_products<1>();
       if (step > 0) leave(last_empty, lane);
-#ifdef NORMALIZED
-      UNROLL for (int i = 0; i < kSlabs * 2; ++i) {
-        moments[i].add(ring.left() + (row_of(i) - share.row(tile)) * 128, lane);
-      }
-#endif
       last_empty = ring.empty();
     }
     if (TEAMS > 1 && lane == 0) arrive(ring.turn(team ^ 1));
-#ifdef NORMALIZED
+#ifdef NORMALIZES
     UNROLL for (int i = 0; i < kSlabs * 2; ++i) moments[i].conclude();
 #endif
     await_products<0>();
@@ -251,13 +252,15 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, const u
         float* to = values + part % 2 * 4;
         to[0] += some.x, to[1] += some.y, to[2] += some.z, to[3] += some.w;
       }
-#ifdef NORMALIZED
+#ifdef NORMALIZES
       corrections[own % kAhead].apply(values, moments[own % (kSlabs * 2)], restore);
 #endif
       const int row = row_of(chunk_of(own)), column = column_of(chunk_of(own));
-      if (row < rows && (COLUMNS % TILE_COLUMNS == 0 || column < COLUMNS)) {
-        finish(values, fetched[own % kAhead], row, column, ARGUMENTS);
-      }
+      const bool present = row < rows && (COLUMNS % TILE_COLUMNS == 0 || column < COLUMNS);
+      if (present) finish(values, fetched[own % kAhead], row, column, ARGUMENTS);
+#ifdef MEASURES
+      store_moments(row_moments, values, present, row, column, lane);
+#endif
       if (own + kAhead < kOwnChunks) fetch_chunk(own + kAhead);
     }
 #ifdef STORES_NORM
@@ -270,7 +273,7 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, const u
 // Several working warpgroups need the registers of a whole further one, which a lone one does not.
 extern "C" __global__ void __launch_bounds__(kWorkers == 128 ? 160 : kWorkers + 128,
                                              kWorkers == 128 ? 2 : 1)
-    run(const __grid_constant__ TensorMap left, const u16* unnormalized,
+    run(const __grid_constant__ TensorMap left, const u16* unnormalized, float2* row_moments,
         const char* __restrict__ weights, Sizes sizes, PARAMETERS) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
@@ -299,7 +302,7 @@ extern "C" __global__ void __launch_bounds__(kWorkers == 128 ? 160 : kWorkers + 
     if (PAIR) __syncwarp(), sync_cluster();
   } else {
     if (kWorkers > 128) claim_registers<kWorkers == 256 ? 232 : 160>();
-    consume(ring, share, shared, unnormalized, weights, sizes.rows, ARGUMENTS);
+    consume(ring, share, shared, unnormalized, row_moments, weights, sizes.rows, ARGUMENTS);
     if (PAIR) __syncwarp(), sync_cluster();
   }
 }
