@@ -8,8 +8,8 @@ namespace tempra::cuda {
 namespace {
 
 const Family* const kFamilies[] = {
-    &kStem,   &kHopperProduct, &kHopperNormProduct, &kHopperChain,
-    &kExcite, &kAttention,     &kDepthwise,         &kCublasLt,
+    &kStem,   &kPooledStem, &kHopperProduct, &kHopperNormProduct, &kHopperChain,
+    &kExcite, &kAttention,  &kDepthwise,     &kCublasLt,
 #ifdef TEMPRA_HAS_CUDNN
     &kCudnn,
 #endif

@@ -31,6 +31,7 @@ extern const Family kExcite;
 extern const Family kHopperChain;
 extern const Family kHopperNormProduct;
 extern const Family kHopperProduct;
+extern const Family kPooledStem;
 extern const Family kStem;
 
 /// "cublaslt 13.1.0" and the like, a line for each library that is in use.

@@ -5,7 +5,8 @@
 namespace tempra::cuda {
 
 std::optional<Window> Window::of(const ir::Graph& graph, const ir::Node& conv) {
-  const Shape& weights = graph.shape(conv.inputs[1]);
+  Shape weights = conv.op == ir::Op::conv ? graph.shape(conv.inputs[1]) : conv.dims("window");
+  if (conv.op != ir::Op::conv) weights.insert(weights.begin(), 2, 1);
   if (weights.size() > 4 || !is_constant(weights) || !is_constant(conv.dims("before")) ||
       !is_constant(conv.dims("after"))) {
     return std::nullopt;

@@ -19,7 +19,8 @@ struct Window {
   Pair before = {0, 0};
   Pair after = {0, 0};
 
-  /// Nothing for more axes, or where the window or the padding is not of a fixed size.
+  /// Of a conv or a window_reduce. Nothing for more axes, or where the window or the padding is not
+  /// of a fixed size.
   static std::optional<Window> of(const ir::Graph& graph, const ir::Node& conv);
   /// The macros TAPS_, STRIDE_, DILATION_ and PAD_, for H and W.
   std::string definitions() const;

@@ -180,6 +180,18 @@ void add_stems(Cases& cases) {
       "symbol s0 1 2 8  symbol s1 1 64 300 " + text("s0,3,s1,s1", 3, 16, "7,7", halving), "stem.");
   any.sizes = {{1, 1}, {3, 201}};
   add(cases, kHalf, any);
+  for (auto [batch, columns, pool] :
+       {std::tuple(17, 64, "window=[3,3] strides=[2,2] before=[1,1] after=[1,1]"),
+        std::tuple(1, 24, "window=[2,3] strides=[2,1] before=[0,2] after=[1,0]")}) {
+    add(cases, batch == 1 ? kHalves : kHalf,
+        joined(fmt::format("stem_pooled_{}", columns),
+               fmt::format(R"(graph(%x: $T[{0},3,171,150], %w "constant": $T[{1},3,7,7],
+      %b "constant": $T[{1},1,1]) {{ %c = conv(%x, %w) {2} groups=1  %s = add(%c, %b)
+      %p = window_reduce(%s) reduction="max" {3} dilations=[1,1]  %r = mul(%p, %b)
+      %y = transpose(%r) perm=[0,2,3,1]  return %y }})",
+                           batch, columns, halving, pool),
+               "stem.pooled."));
+  }
 }
 
 }  // namespace
