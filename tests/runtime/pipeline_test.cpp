@@ -44,7 +44,10 @@ bool eventually(const std::function<bool()>& condition) {
 
 class HostArrays : public Harness {
  protected:
-  HostArrays() { options.threads = 3; }
+  HostArrays() {
+    options.threads = 3;
+    options.effort = 0;  // Tuning at the large sizes would take most of the time.
+  }
 
   /// Runs in flight together, each with its own arrays and its own factor.
   static void expect_many_right(Context& context, const std::vector<int64_t>& rows) {
