@@ -1,5 +1,7 @@
 #include "operand.h"
 
+#include <fmt/core.h>
+
 #include <cstring>
 #include <numeric>
 
@@ -208,10 +210,17 @@ Matrices Panels::weights() const {
   return describe_(evaluate(shape_), evaluate(operand_.view()->strides));
 }
 
-uint64_t Panels::packed_size(uint32_t input) const {
-  if (static_cast<int>(input) != packed_input_) return 0;
+sdk::Packing Panels::packing(uint32_t input) const {
+  if (static_cast<int>(input) != packed_input_) return {};
   Matrices layout = weights();
-  return layout.matrices.size() * layout.packed_size() * sizeof(float);
+  std::string name =
+      fmt::format("panels of {}: {} by {}, {} by {}, from {}", width_, layout.rows, layout.row_step,
+                  layout.columns, layout.column_step, operand_.view()->offset.value());
+  for (const Axes* axes : {&layout.matrices, &layout.taps}) {
+    name += ";";
+    for (int64_t i = 0; i < axes->size(); ++i) name += fmt::format(" {}", axes->offset(i));
+  }
+  return {layout.matrices.size() * layout.packed_size() * sizeof(float), std::move(name)};
 }
 
 void Panels::pack(const void* from, void* to) const {

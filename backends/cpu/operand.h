@@ -96,7 +96,7 @@ class Panels {
   /// `width` is a multiple of the lanes, or 0 for whole rows.
   Panels(const sdk::Region& region, ir::ValueId value, int64_t width, Describe describe);
 
-  uint64_t packed_size(uint32_t input) const;
+  sdk::Packing packing(uint32_t input) const;
   void pack(const void* from, void* to) const;
   /// Its strides are those of the operand before packing.
   Array bind(Schedule& schedule) const;

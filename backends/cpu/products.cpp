@@ -10,7 +10,7 @@ namespace {
 
 class ProductKernel : public Kernel {
  public:
-  sdk::Packing packing(uint32_t input) const override { return {right_.packed_size(input)}; }
+  sdk::Packing packing(uint32_t input) const override { return right_.packing(input); }
   void pack(uint32_t input, sdk::Weights from, void* to) const override {
     right_.pack(from[input], to);
   }

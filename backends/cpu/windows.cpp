@@ -129,7 +129,7 @@ class WindowKernel : public Kernel {
   }
 
   sdk::Packing packing(uint32_t input) const override {
-    return {weights_ ? weights_->packed_size(input) : 0};
+    return weights_ ? weights_->packing(input) : sdk::Packing{};
   }
   void pack(uint32_t input, sdk::Weights from, void* to) const override {
     weights_->pack(from[input], to);

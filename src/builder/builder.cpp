@@ -17,6 +17,8 @@ namespace {
 constexpr size_t kRegionBudget[] = {0, 80, 240, 720};
 constexpr size_t kSynchronousRegionBudget[] = {0, 0, 0, 80};
 
+constexpr uint64_t kRetainedBytes = uint64_t{512} << 20;
+
 /// Plans each profile at its opt sizes, and at a ladder of others.
 class Build {
  public:
@@ -36,8 +38,11 @@ class Build {
       add_point(profile, symbols.in_profile(profile), true);
     }
     add_ladders();
+    // Each size's tactics want the same few weights, which take longer to pack than to time.
+    if (points_.size() > 1) weights_->retain(std::min(kRetainedBytes, memory_for_a_layer() / 4));
     while (!try_to_plan()) {
     }
+    weights_->retain(0);
     std::unique_ptr<runtime::Engine> holds_weights = settle();
     std::vector<LoadedPlan> plans;
     for (const Point& point : points_) plans.push_back(point.planner.finish());

@@ -27,6 +27,14 @@ Dim multiply_adds(const ir::Graph& graph, const ir::Node& node) {
   }
 }
 
+/// Where these are equal, so are the rows that a product's tiles must cover.
+Dim multiply_adds_by_weights(const ir::Graph& graph, const ir::Node& node) {
+  bool weighted =
+      (node.op == Op::matmul || node.op == Op::conv) &&
+      (is_constant(graph.shape(node.inputs[0])) || is_constant(graph.shape(node.inputs[1])));
+  return weighted ? multiply_adds(graph, node) : 0;
+}
+
 Dim elements(const ir::Graph& graph, const ir::Node& node) {
   if (ir::is_host(node.op) || ir::is_view(node.op) || node.op == Op::constant) return 0;
   Dim count = graph.type(node.output()).size();
@@ -186,9 +194,10 @@ Dim measure_work(const ir::Graph& graph) {
                                                             : symbols.table[id].typical;
   };
   try {
-    Dim work = sum(graph, multiply_adds).substitute(pinned);
-    if (work.is_constant()) work = sum(graph, elements).substitute(pinned);
-    if (work.lower() > INT64_MIN && work.upper() < INT64_MAX) return work;
+    for (auto* measure : {multiply_adds_by_weights, multiply_adds, elements}) {
+      Dim work = sum(graph, measure).substitute(pinned);
+      if (!work.is_constant() && work.lower() > INT64_MIN && work.upper() < INT64_MAX) return work;
+    }
   } catch (const Error&) {
     // It overflows.
   }

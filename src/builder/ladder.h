@@ -8,8 +8,8 @@
 
 namespace tempra::builder {
 
-/// The multiply-adds of the graph's products, or its elements where no range changes those. Only
-/// symbols with ranges are left in it; the rest are at their typical values.
+/// The first of these that a range changes: the multiply-adds of the graph's products with weights,
+/// those of all its products, and its elements. Symbols with no range are at their typical values.
 Dim measure_work(const ir::Graph& graph);
 
 struct Rung {

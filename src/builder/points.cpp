@@ -12,7 +12,6 @@ namespace {
 
 using Form = runtime::WeightStore::Form;
 
-constexpr uint64_t kSpareWeightBytes = uint64_t{512} << 20;
 constexpr uint64_t kSpareWeightShare = 10;
 
 /// Gives kernels that can stand in for each other one loaded kernel.
@@ -43,7 +42,7 @@ std::set<Form> new_forms(const LoadedPlan& point, const runtime::WeightStore& st
 }
 
 void limit_weights(std::vector<LoadedPlan>& points, size_t required,
-                   const runtime::WeightStore& store) {
+                   const runtime::WeightStore& store, uint64_t spare_bytes) {
   std::vector<LoadedPlan> kept;
   std::set<Form> forms;
   uint64_t base = 0;
@@ -53,7 +52,7 @@ void limit_weights(std::vector<LoadedPlan>& points, size_t required,
     uint64_t bytes = 0;
     for (const Form& form : more) bytes += form.bytes;
     bool optional = kept.size() >= required;
-    if (optional && extra + bytes > std::max(kSpareWeightBytes, base / kSpareWeightShare)) {
+    if (optional && extra + bytes > std::max(spare_bytes, base / kSpareWeightShare)) {
       log_line(Severity::debug, "a point is left out: it packs {} of weights in its own way",
                device::bytes_text(bytes));
       continue;
@@ -130,9 +129,9 @@ plan::Plan count_memory(const runtime::Engine& engine) {
 
 plan::Plan combine_points(std::vector<LoadedPlan> points, size_t required, const Dim& work,
                           const std::shared_ptr<runtime::WeightStore>& weights,
-                          const Tuning& options) {
+                          const Tuning& options, uint64_t spare_bytes) {
   unite_twins(points);
-  limit_weights(points, required, *weights);
+  limit_weights(points, required, *weights, spare_bytes);
   uint64_t limit = weights->device().allocator().limit();
   if (options.memory_limit > 0) limit = std::min(limit, options.memory_limit);
   std::unique_ptr<runtime::Engine> engine;  // It keeps the weights there for the next try.

@@ -287,7 +287,8 @@ EngineFile decode_file(const std::shared_ptr<MappedFile>& file) {
   std::string_view index = bytes.substr(0, header.index_size);
   std::string_view data = bytes.substr(header.index_size);
   expect(checksum(index) == header.index_checksum, "its index does not match its checksum");
-  expect(checksum(data) == header.data_checksum, "its weights do not match their checksum");
+  expect(checksum_in_chunks({&data, 1}) == header.data_checksum,
+         "its weights do not match their checksum");
   file->release(data);
   expect(
       padding(sizeof header + index.size()).empty() && index.size() < FLATBUFFERS_MAX_BUFFER_SIZE,
@@ -326,8 +327,8 @@ void save(const EngineFile& engine, const std::filesystem::path& path) {
   Encoder encoder;
   std::string_view index[] = {encoder.index(engine, offsets), {}};
   index[1] = padding(sizeof(Header) + index[0].size());
-  Header header{{},   kFormatVersion, index[0].size() + index[1].size(), checksum(index),
-                size, checksum(data)};
+  Header header{{},   kFormatVersion,          index[0].size() + index[1].size(), checksum(index),
+                size, checksum_in_chunks(data)};
   kMagic.copy(header.magic, sizeof header.magic);
 
   AtomicFile file(path);

@@ -88,7 +88,10 @@ std::vector<int> Plan::append(Plan other) {
   std::vector<int> places;
   for (Kernel& kernel : other.kernels) {
     auto same = std::find_if(kernels.begin(), kernels.end(), [&](const Kernel& known) {
-      return known.tactic == kernel.tactic && known.region == kernel.region;
+      auto alike = [](const Candidate& a, const Candidate& b) { return a.rejected == b.rejected; };
+      return known.tactic == kernel.tactic && known.region == kernel.region &&
+             std::equal(known.candidates.begin(), known.candidates.end(), kernel.candidates.begin(),
+                        kernel.candidates.end(), alike);
     });
     places.push_back(static_cast<int>(same - kernels.begin()));
     if (same == kernels.end()) kernels.push_back(std::move(kernel));

@@ -42,15 +42,42 @@ WeightStore::Resident WeightStore::packed(std::span<const int> weights,
   });
 }
 
+void WeightStore::retain(uint64_t bytes) {
+  std::lock_guard lock(mutex_);
+  most_retained_ = bytes;
+  retained_.clear();
+  retained_bytes_ = 0;
+}
+
+void WeightStore::note_use(const Form& form, const Resident& resident) {
+  if (form.owner != nullptr || resident->size() > most_retained_) return;
+  if (retained_.remove(resident) == 0) retained_bytes_ += resident->size();
+  retained_.push_front(resident);
+  for (; retained_bytes_ > most_retained_; retained_.pop_back()) {
+    retained_bytes_ -= retained_.back()->size();
+  }
+}
+
 WeightStore::Resident WeightStore::find(const Form& form, const Pack& pack) {
   std::unique_lock lock(mutex_);
-  if (Resident found = resident_[form].lock()) return found;
-  lock.unlock();
-  Resident made = place(form, pack);
-  lock.lock();
-  if (Resident found = resident_[form].lock()) return found;
-  resident_[form] = made;
-  return made;
+  Resident found = resident_[form].lock();
+  if (!found) {
+    bool retains = most_retained_ > 0;
+    lock.unlock();
+    Resident made;
+    try {
+      made = place(form, pack);
+    } catch (const Error& error) {
+      if (!retains || error.code() != ErrorCode::out_of_memory) throw;
+      retain(0);
+      made = place(form, pack);
+    }
+    lock.lock();
+    found = resident_[form].lock();
+    if (!found) resident_[form] = found = made;
+  }
+  note_use(form, found);
+  return found;
 }
 
 WeightStore::Resident WeightStore::place(const Form& form, const Pack& pack) {

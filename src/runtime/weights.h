@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -47,11 +48,16 @@ class WeightStore {
   /// In its `form`. Whoever holds the result must hold the kernel too.
   Resident packed(std::span<const int> weights, const device::Kernel& kernel, size_t input);
 
+  /// Holds on to the latest forms that kernels can share, up to this many bytes, for those that
+  /// will be asked for again. They are let go as soon as a weight finds no room.
+  void retain(uint64_t bytes);
+
  private:
   /// Writes a form's bytes to host memory. A plain form has none.
   using Pack = std::function<void(void* to)>;
 
   Resident find(const Form& form, const Pack& pack);
+  void note_use(const Form& form, const Resident& resident);
   Resident place(const Form& form, const Pack& pack);
 
   std::shared_ptr<const plan::Model> model_;
@@ -59,6 +65,9 @@ class WeightStore {
   std::mutex mutex_;
   device::Stream stream_;
   std::map<Form, std::weak_ptr<const device::Allocation>> resident_;
+  uint64_t most_retained_ = 0;
+  uint64_t retained_bytes_ = 0;
+  std::list<Resident> retained_;  // The latest first.
 };
 
 }  // namespace tempra::runtime

@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "builder/ladder.h"
+#include "builder/points.h"
 #include "ir/text.h"
 #include "plugins/harness.h"
 
@@ -42,6 +43,19 @@ TEST(Ladder, SkipsWhatTheModelOrTheMemoryRefuses) {
   EXPECT_EQ(ladder(R"(symbol s0 0 4 13 graph(%x: float32[s0]) {
     require() values=[s0 - 2*floor_div(s0, 2)] message="even"  %y = exp(%x)  return %y })"),
             (Sizes{{2}, {6}, {8}, {12}}));
+}
+
+TEST(Ladder, WorkCountsTheProductsWithWeightsIfThereAreAny) {
+  auto work = [](const std::string& body) {
+    return builder::measure_work(
+               ir::parse_text("symbol s0 1 2 4 graph(%x: float32[s0,8], %t: float32[8,s0]) {"
+                              "%w = constant() value=float32[8,3]{...} " +
+                              body + "}"))
+        .text();
+  };
+  EXPECT_EQ(work("%y = matmul(%x, %w)  %z = matmul(%x, %t)  return %y, %z"), "24*s0");
+  EXPECT_EQ(work("%z = matmul(%x, %t)  %y = exp(%z)  return %y"), "8*s0*s0");
+  EXPECT_EQ(work("%y = exp(%x)  return %y"), "8*s0");
 }
 
 TEST(Ladder, LeavesSizesWithoutRangesAtTheirGuesses) {
@@ -162,6 +176,57 @@ TEST_F(Points, AreLeftOutToKeepWithinTheMemoryLimit) {
   Built built = build(kRows);
   EXPECT_EQ(built.plan().points.size(), 2u);
   EXPECT_EQ(built.plan().weight_bytes, 2 * 1024u);
+}
+
+TEST_F(Points, TheirOwnWeightsStayWithinABound) {
+  share = false;
+  auto model = build(kRows).file.model;
+  // Each as if it had been tuned alone, at a size that has a tactic of its own.
+  auto store = std::make_shared<runtime::WeightStore>(model, find("fake:0"),
+                                                      std::make_shared<device::Account>());
+  builder::Tuning tuning(options);
+  builder::RegionTable regions(find("fake:0"), 0, tuning);
+  builder::Tuner tuner(regions, *store, tuning);
+  std::vector<builder::LoadedPlan> plans;
+  for (int64_t rows : {8, 32, 2, 16}) {
+    builder::Planner planner(*model, 0, {{{"rows", 1, rows, 32}}}, regions, tuner);
+    tuner.tune(planner.draft());
+    planner.lay_out();
+    planner.join();
+    plans.push_back(planner.finish());
+  }
+  for (auto [spare, count] : {std::pair(1023, 1u), {1024, 2u}, {3000, 3u}, {3072, 4u}}) {
+    plan::Plan plan = builder::combine_points(plans, 1, builder::measure_work(model->graph), store,
+                                              tuning, spare);
+    EXPECT_EQ(plan.points.size(), count);
+    EXPECT_EQ(plan.weight_bytes, count * 1024);
+  }
+}
+
+TEST_F(Points, ProfilesShareTheWeightsOnTheCpu) {
+  options.device = "cpu";
+  config::set("allow_helpers", "0");
+  config::set("fixed_tactic", "0");
+  Built built = build(with_profiles(kRows, {{{"rows", 1, 8, 8}}, {{"rows", 12, 12, 32}}}));
+  ASSERT_EQ(built.plan().points.size(), 2u);
+  EXPECT_GT(built.engine->kernel(0).packing(1).size, 0u);
+  EXPECT_EQ(built.plan().weight_bytes, 1024u);
+  expect_runs_right(built, {3});
+  expect_runs_right(built, {31});
+}
+
+TEST_F(Points, AStoreRetainsTheLatestWeightsUntilMemoryRunsOut) {
+  auto model = std::make_shared<plan::Model>();
+  for (int i = 0; i < 3; ++i) model->add_weight({Tensor(DType::uint8, {1024})});
+  auto account = std::make_shared<device::Account>();
+  runtime::WeightStore store(model, find("fake:0"), account);
+  store.retain(2048);
+  for (int weight : {0, 1, 0, 2, 0, 2}) store.plain(weight);
+  EXPECT_EQ(fake.counts.uploads, 3);
+  EXPECT_EQ(account->held, 2048u);
+  account->limit = 2048;
+  store.plain(1);
+  EXPECT_EQ(account->held, 0u);
 }
 
 TEST_F(Points, OneWithNoTacticIsLeftOut) {

@@ -93,6 +93,32 @@ TEST_F(File, DamageBehindARightChecksumGivesAnErrorOrAValidPlan) {
   EXPECT_GT(refused, 100);
 }
 
+TEST(Checksum, InChunksCoversEveryByteHoweverTheyAreParted) {
+  constexpr size_t kChunk = 16 << 20;
+  std::string bytes(2 * kChunk + 5, 'x');
+  std::string_view all = bytes;
+  uint64_t sums[] = {plan::checksum(all.substr(0, kChunk)), plan::checksum(all.substr(0, kChunk)),
+                     plan::checksum(all.substr(0, 5))};
+  uint64_t expected = plan::checksum({reinterpret_cast<const char*>(sums), sizeof sums});
+  std::string_view parts[] = {all.substr(0, 7), {}, all.substr(7, kChunk), all.substr(7 + kChunk)};
+  EXPECT_EQ(plan::checksum_in_chunks(parts), expected);
+  for (size_t place : {size_t{0}, kChunk - 1, kChunk, bytes.size() - 1}) {
+    bytes[place] = 'y';
+    EXPECT_NE(plan::checksum_in_chunks(parts), expected);
+    bytes[place] = 'x';
+  }
+}
+
+TEST_F(File, EqualCodeIsStoredOnce) {
+  Built built = build(kModel);
+  plan::Plan plan = built.plan();
+  ASSERT_GE(plan.kernels.size(), 3u);
+  for (plan::Kernel& kernel : plan.kernels) kernel.code = std::string(1 << 20, 'c');
+  plan::save({built.file.model, {std::make_shared<plan::Plan>(plan)}}, path);
+  EXPECT_LT(std::filesystem::file_size(path), (1u << 20) + (1u << 16));
+  EXPECT_EQ(plan::load(path).plans[0]->kernels[2].code, plan.kernels[2].code);
+}
+
 TEST_F(File, PlansAreValidated) {
   Built built = build(kModel);
   using Edit = void (*)(plan::Plan&);
