@@ -35,7 +35,8 @@ std::optional<std::vector<int64_t>> parse_shape(std::string_view text) {
   return shape;
 }
 
-/// Shapes hold no '=', so the name is all that comes before the last one.
+/// Shapes hold no '=', so the name is all that comes before the last one. A name that is
+/// repeated starts the next profile.
 void add_shape(std::string_view text, BuildOptions& options) {
   const auto malformed = [&] {
     return UsageError(fmt::format(
@@ -53,9 +54,9 @@ void add_shape(std::string_view text, BuildOptions& options) {
   if (shapes.size() != 1 && shapes.size() != 3) throw malformed();
   const std::string name(text.substr(0, equals));
   const ShapeRange range{shapes.front(), shapes[shapes.size() / 2], shapes.back()};
-  if (!options.shapes.emplace(name, range).second) {
-    throw UsageError(fmt::format("--shape: '{}' is given twice", name));
-  }
+  if (options.profiles.empty() || options.profiles.back().contains(name))
+    options.profiles.emplace_back();
+  options.profiles.back().emplace(name, range);
 }
 
 /// Both a name and a path may hold '=': the path is the longest ending that names a file.
@@ -67,6 +68,14 @@ size_t find_input_separator(const std::string& text) {
   return text.rfind('=');
 }
 
+uint64_t size_of(std::string_view flag, const std::string& text) {
+  try {
+    return parse_size(text);
+  } catch (const Error& error) {
+    throw UsageError(fmt::format("{}: {}", flag, error.what()));
+  }
+}
+
 }  // namespace
 
 BuildOptions build_options(const Arguments& arguments) {
@@ -75,18 +84,25 @@ BuildOptions build_options(const Arguments& arguments) {
   options.precision = arguments.precision;
   options.threads = arguments.threads;
   options.timing_cache = arguments.timing_cache;
+  options.effort = arguments.effort;
+  options.time_limit = arguments.time_limit;
+  options.require_cache = arguments.require_cache;
+  options.retune = !arguments.no_retune;
+  options.tactics = arguments.tactics;
+  options.tactic_sources = arguments.tactic_sources;
+  options.deterministic = arguments.deterministic;
   for (const std::string& shape : arguments.shapes) add_shape(shape, options);
   try {
     if (!arguments.device.empty()) Device::parse(arguments.device);
   } catch (const Error& error) {
     throw UsageError(fmt::format("--device: {}", error.what()));
   }
-  if (arguments.memory_limit.empty()) return options;
-  try {
-    options.memory_limit = parse_size(arguments.memory_limit);
-  } catch (const Error& error) {
-    throw UsageError(fmt::format("--memory-limit: {}", error.what()));
+  if (options.require_cache && options.timing_cache.empty()) {
+    throw UsageError("--require-cache needs --timing-cache");
   }
+  if (!arguments.workspace.empty()) options.workspace = size_of("--workspace", arguments.workspace);
+  if (arguments.memory_limit.empty()) return options;
+  options.memory_limit = size_of("--memory-limit", arguments.memory_limit);
   if (options.memory_limit == 0) throw UsageError("--memory-limit: expected a size above zero");
   return options;
 }
@@ -105,12 +121,16 @@ TensorMap read_inputs(const Arguments& arguments) {
   return inputs;
 }
 
-void check_output(const Arguments& arguments) {
+void check_output(const Arguments& arguments, bool writes_engine) {
   const fs::path path = arguments.output;
   if (path.empty()) throw UsageError("--output: expected a path, found nothing");
   std::error_code ignored;
-  if (fs::equivalent(path, arguments.model, ignored)) {
-    throw UsageError(fmt::format("--output: '{}' is the model itself", arguments.output));
+  const bool updates = writes_engine && is_engine_file(arguments.model);
+  for (const auto& [input, what] : {std::pair(updates ? arguments.refit : arguments.model, "model"),
+                                    std::pair(arguments.tactics, "policy"),
+                                    std::pair(arguments.timing_cache, "timing cache")}) {
+    if (path != input && !fs::equivalent(path, input, ignored)) continue;
+    throw UsageError(fmt::format("--output: '{}' is the {} itself", arguments.output, what));
   }
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
   const int problem = fs::is_directory(path, ignored)     ? EISDIR

@@ -24,10 +24,22 @@ struct Arguments {
   std::string precision;
   std::string timing_cache;
   std::string memory_limit;
+  std::string tactics;
+  std::string tactic_sources;
+  std::string workspace;
+  std::string refit;
   std::vector<std::string> shapes;
   std::vector<std::string> inputs;
   int threads = 0;
   int runs = 0;  ///< Zero leaves the number to `bench`.
+  int effort = LoadOptions().effort;
+  double time_limit = 0;
+  bool deterministic = false;
+  bool require_cache = false;
+  bool no_retune = false;
+  bool tunes = false;  ///< Whether any of the options that all commands share was given.
+  bool candidates = false;
+  bool pins = false;
   bool json = false;
   bool profile = false;
 };
@@ -37,8 +49,9 @@ BuildOptions build_options(const Arguments& arguments);
 /// Reads the files of `--input NAME=FILE.npy`.
 TensorMap read_inputs(const Arguments& arguments);
 
-/// Fails now, rather than after a long build, if `--output` cannot be written or is the model.
-void check_output(const Arguments& arguments);
+/// Fails now, rather than after a long build, if `--output` cannot be written or is one of the
+/// command's inputs. An engine may take the place of an engine.
+void check_output(const Arguments& arguments, bool writes_engine);
 
 /// Tells an engine file from an ONNX one by its first bytes.
 bool is_engine_file(const std::string& path);

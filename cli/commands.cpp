@@ -21,11 +21,16 @@ void require_onnx(const Arguments& arguments) {
 }  // namespace
 
 void build_command(const Arguments& arguments) {
-  require_onnx(arguments);
+  if (!arguments.refit.empty() && !is_engine_file(arguments.model)) {
+    throw UsageError(fmt::format(
+        "--refit: expected MODEL to be an engine file, but '{}' is not one", arguments.model));
+  }
   Tuning tuning(arguments);
-  check_output(arguments);
+  check_output(arguments, true);
   const auto start = std::chrono::steady_clock::now();
-  const Engine engine = build(arguments.model, tuning.options());
+  const Engine engine = arguments.refit.empty()
+                            ? build(arguments.model, tuning.options())
+                            : refit(arguments.model, arguments.refit, tuning.options());
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   tuning.finish();
   engine.save(arguments.output);
@@ -33,7 +38,7 @@ void build_command(const Arguments& arguments) {
 }
 
 void run_command(const Arguments& arguments) {
-  check_output(arguments);
+  check_output(arguments, false);
   const TensorMap inputs = read_inputs(arguments);
   const Engine engine = open_engine(arguments);
   const TensorMap outputs = engine.run(inputs);
@@ -81,12 +86,15 @@ void check_command(const Arguments& arguments) {
 
 void inspect_command(const Arguments& arguments) {
   // Options ask how the file would load; without any it is only read, which needs no device.
-  const bool plain = arguments.device.empty() && arguments.precision.empty() &&
-                     arguments.shapes.empty() && arguments.timing_cache.empty() &&
-                     arguments.memory_limit.empty() && arguments.threads == 0;
-  const bool only_read = plain && is_engine_file(arguments.model);
+  const bool only_read =
+      !arguments.tunes && !arguments.no_retune && is_engine_file(arguments.model);
+  if (arguments.pins) {
+    fmt::print("{}", only_read ? pinning_policy(arguments.model)
+                               : open_engine(arguments).pinning_policy());
+    return;
+  }
   print_inspection(only_read ? inspect(arguments.model) : open_engine(arguments).inspect(),
-                   arguments.json);
+                   arguments);
 }
 
 void devices_command(const Arguments& arguments) { print_devices(arguments.json); }

@@ -13,8 +13,40 @@ namespace {
 constexpr int failure = 1;
 constexpr int wrong_usage = 2;
 
+/// An empty value, as from a shell variable that is not set, must not pass for no option at all.
+std::string refuse_empty(const std::string& value) {
+  return value.empty() ? "expected a value" : "";
+}
+
+void add_tactic_options(CLI::App& command, Arguments& arguments) {
+  const auto add_text = [&](const char* flag, std::string& value, const char* type,
+                            const char* help) {
+    command.add_option(flag, value, help)->check(refuse_empty)->type_name(type);
+  };
+  command.add_option("--effort", arguments.effort, "From 0, the quickest build, to 3; default: 2")
+      ->check(CLI::Range(0, 3).description(""))
+      ->type_name("N");
+  command
+      .add_option("--time-limit", arguments.time_limit, "Then take the best tactics found so far")
+      ->check([](const std::string& value) {
+        return std::strtod(value.c_str(), nullptr) > 0 ? ""
+                                                       : "expected a number of seconds above zero";
+      })
+      ->type_name("SECONDS");
+  command.add_flag("--require-cache", arguments.require_cache,
+                   "Fail where the timing cache lacks a time");
+  add_text("--tactics", arguments.tactics, "POLICY.json", "Rules that ban and pin tactics");
+  add_text("--tactic-sources", arguments.tactic_sources, "LIST",
+           "Libraries to use: cublaslt,onednn; or not to use: -cudnn");
+  add_text("--workspace", arguments.workspace, "SIZE",
+           "Most scratch memory that a tactic may use: 64M");
+  command.add_flag("--deterministic", arguments.deterministic,
+                   "Only tactics that give the same bits on every run");
+}
+
 void add_model(CLI::App& command, Arguments& arguments, const std::string& description) {
   command.add_option("MODEL", arguments.model, description)->required()->type_name("");
+  const size_t own = command.get_options().size();
   command
       .add_option("--device", arguments.device,
                   "Such as cpu, cuda or cuda:1; default: the best one")
@@ -24,7 +56,8 @@ void add_model(CLI::App& command, Arguments& arguments, const std::string& descr
       ->type_name("P");
   command
       .add_option("--shape", arguments.shapes,
-                  "An input's range of shapes, or one shape: x=1x3x224x224")
+                  "An input's range of shapes, or one shape: x=1x3x224x224. A name that is "
+                  "repeated starts another profile")
       ->allow_extra_args(false)
       ->type_name("NAME=MIN:OPT:MAX");
   command.add_option("--timing-cache", arguments.timing_cache, "Reuse and keep the tactics' times")
@@ -34,6 +67,11 @@ void add_model(CLI::App& command, Arguments& arguments, const std::string& descr
   command.add_option("--threads", arguments.threads, "Host threads that one run may use")
       ->check(CLI::Range(1, 65536).description(""))
       ->type_name("N");
+  add_tactic_options(command, arguments);
+  const std::vector<CLI::Option*> options = command.get_options();
+  for (CLI::Option* option : std::span(options).subspan(own)) {
+    option->each([&arguments](const std::string&) { arguments.tunes = true; });
+  }
 }
 
 void define_commands(CLI::App& app, Arguments& arguments) {
@@ -52,19 +90,25 @@ void define_commands(CLI::App& app, Arguments& arguments) {
     command.add_option("-o,--output", arguments.output, help)->required()->type_name(type);
   };
   const auto add_json = [&](CLI::App& command) {
-    command.add_flag("--json", arguments.json, "Print JSON");
+    return command.add_flag("--json", arguments.json, "Print JSON");
   };
-  const char* onnx = "An ONNX model";
-  const char* either = "An ONNX model or an engine file";
+  const auto add_model_or_engine = [&](CLI::App& command) {
+    add_model(command, arguments, "An ONNX model or an engine file");
+    command.add_flag("--no-retune", arguments.no_retune,
+                     "Fail if the engine has no plan for the device");
+  };
 
   CLI::App& build = add("build", "Tune a model for a device, and save the engine", build_command);
   add_output(build, "FILE.tempra", "The engine file to write");
-  add_model(build, arguments, onnx);
+  build.add_option("--refit", arguments.refit, "Give the engine MODEL this model's weights")
+      ->check(refuse_empty)
+      ->type_name("NEW.onnx");
+  add_model(build, arguments, "An ONNX model, or an engine file to add a plan to");
 
   CLI::App& run = add("run", "Run a model on inputs from files", run_command);
   add_inputs(run, "An input; repeat it for each one");
   add_output(run, "FILE.npz", "Where to write the outputs");
-  add_model(run, arguments, either);
+  add_model_or_engine(run);
 
   CLI::App& bench = add("bench", "Measure latency, throughput and memory", bench_command);
   add_inputs(bench, "An input; default: seeded values");
@@ -73,15 +117,20 @@ void define_commands(CLI::App& app, Arguments& arguments) {
       ->type_name("N");
   bench.add_flag("--profile", arguments.profile, "Also time each layer");
   add_json(bench);
-  add_model(bench, arguments, either);
+  add_model_or_engine(bench);
 
   CLI::App& check = add("check", "Compare a build with the reference evaluator", check_command);
   add_inputs(check, "An input; default: seeded values");
-  add_model(check, arguments, onnx);
+  add_model(check, arguments, "An ONNX model");
 
   CLI::App& inspect = add("inspect", "Show an engine's layers and tactics", inspect_command);
-  add_json(inspect);
-  add_model(inspect, arguments, either);
+  CLI::Option* json = add_json(inspect);
+  CLI::Option* candidates =
+      inspect.add_flag("--candidates", arguments.candidates,
+                       "List each layer's tactics, with their times or why they were rejected");
+  inspect.add_flag("--pins", arguments.pins, "Print a policy that pins the choices")
+      ->excludes(json, candidates);
+  add_model_or_engine(inspect);
 
   add_json(add("devices", "List the devices, best first", devices_command));
   add_json(add("config", "List the settings and where their values come from", config_command));

@@ -50,6 +50,33 @@ std::string tuned_time(const Json& layer) {
   return "      -";
 }
 
+std::string describe_plan(const Json& plan) {
+  std::string libraries = text_of(plan.at("libraries"));
+  while (libraries.ends_with('\n')) libraries.pop_back();
+  for (size_t at = 0; (at = libraries.find('\n')) != libraries.npos;)
+    libraries.replace(at, 1, ", ");
+  return fmt::format("{}, {} ({}{}{})", text_of(plan.at("kind")), text_of(plan.at("name")),
+                     text_of(plan.at("architecture")), libraries.empty() ? "" : "; ", libraries);
+}
+
+void print_candidates(const Json& layers) {
+  for (const Json& layer : layers) {
+    Table table = {{"  time_us", "workspace", "tactic", "outcome"}};
+    for (const Json& candidate : layer.at("candidates")) {
+      const Json& time = candidate.at("time_us");
+      const Json& rejected = candidate.at("rejected");
+      const bool chosen = candidate.at("tactic") == layer.at("tactic");
+      table.push_back({time.is_null() ? "        -" : fmt::format("{:9.1f}", time.get<double>()),
+                       format_bytes(candidate.at("workspace")), text_of(candidate.at("tactic")),
+                       chosen               ? "chosen"
+                       : rejected.is_null() ? ""
+                                            : text_of(rejected)});
+    }
+    fmt::print("\n{}\n", printable(text_of(layer.at("name"))));
+    print_table(table);
+  }
+}
+
 uint64_t peak_resident_bytes() {
   rusage usage = {};
   getrusage(RUSAGE_SELF, &usage);
@@ -71,9 +98,9 @@ void print_profile(const std::vector<LayerTime>& layers) {
 
 }  // namespace
 
-void print_inspection(const std::string& inspection, bool json) {
+void print_inspection(const std::string& inspection, const Arguments& arguments) {
   const Json engine = Json::parse(inspection);
-  if (json) return print_json(engine);
+  if (arguments.json) return print_json(engine);
   Table summary = {{"device", text_of(engine.at("device"))}};
   for (const Json& input : engine.at("inputs"))
     summary.push_back({"input", describe_tensor(input)});
@@ -81,8 +108,10 @@ void print_inspection(const std::string& inspection, bool json) {
     summary.push_back({"output", describe_tensor(output)});
   }
   summary.push_back({"memory", describe_memory(engine.at("memory"))});
+  for (const Json& plan : engine.at("plans")) summary.push_back({"plan", describe_plan(plan)});
   summary.push_back({"layers", std::to_string(engine.at("layers").size())});
   print_table(summary);
+  if (arguments.candidates) return print_candidates(engine.at("layers"));
 
   Table layers = {{"time_us", "precision", "nodes", "candidates", "tactic", "layer"}};
   for (const Json& layer : engine.at("layers")) {

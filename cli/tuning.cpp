@@ -22,6 +22,13 @@ void catch_once(int signal, struct sigaction& previous) {
 }  // namespace
 
 Tuning::Tuning(const Arguments& arguments) : options_(build_options(arguments)) {
+  if (is_engine_file(arguments.model) &&
+      (!arguments.precision.empty() || !arguments.shapes.empty())) {
+    throw UsageError(
+        fmt::format("'{}' is an engine, whose precision and shapes are fixed; give the ONNX model "
+                    "to change them",
+                    arguments.model));
+  }
   options_.progress = [this, terminal = isatty(STDERR_FILENO) != 0](const Progress& progress) {
     if (terminal) draw(progress);
     return !interrupted;
@@ -58,12 +65,6 @@ void Tuning::erase() {
 
 Engine open_engine(const Arguments& arguments) {
   const bool built = is_engine_file(arguments.model);
-  if (built && (!arguments.precision.empty() || !arguments.shapes.empty())) {
-    throw UsageError(
-        fmt::format("'{}' is an engine, whose precision and shapes are fixed; give the ONNX model "
-                    "to change them",
-                    arguments.model));
-  }
   Tuning tuning(arguments);
   Engine engine =
       built ? load(arguments.model, tuning.options()) : build(arguments.model, tuning.options());

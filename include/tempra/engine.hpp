@@ -95,6 +95,8 @@ class TEMPRA_API Engine {
   void save(const std::filesystem::path& path) const;
   /// The JSON of `tempra inspect --json`.
   std::string inspect() const;
+  /// The text of a policy file that pins each layer to its tactic and layouts.
+  std::string pinning_policy() const;
 
  private:
   std::shared_ptr<Impl> impl_;

@@ -64,8 +64,12 @@ struct LoadOptions {
 struct BuildOptions : LoadOptions {
   std::string precision;  ///< "fp64", "fp32", "tf32", "fp16", "bf16"; empty for the model's types.
   std::map<std::string, ShapeRange> shapes;
+  /// More sets of ranges for the same inputs, after `shapes` if that has any. Each is tuned for
+  /// itself, and a run must lie within one of them.
+  std::vector<std::map<std::string, ShapeRange>> profiles;
 };
 
+/// Tunes an ONNX model for a device. Given an engine file instead, it adds a plan for the device.
 TEMPRA_API Engine build(const std::filesystem::path& model, const BuildOptions& options = {});
 /// Builds from the bytes of an ONNX file that has no external data.
 TEMPRA_API Engine build(std::span<const std::byte> model, const BuildOptions& options = {});
@@ -73,8 +77,17 @@ TEMPRA_API Engine build(std::span<const std::byte> model, const BuildOptions& op
 /// Opens an engine file. Where it has no plan for the device, it is tuned anew and the log says so.
 TEMPRA_API Engine load(const std::filesystem::path& engine, const LoadOptions& options = {});
 
+/// Opens an engine file with the weights of an ONNX model of the same architecture, in place of its
+/// own. The layers keep their tactics, and nothing is timed.
+TEMPRA_API Engine refit(const std::filesystem::path& engine, const std::filesystem::path& model,
+                        const LoadOptions& options = {});
+TEMPRA_API Engine refit(const std::filesystem::path& engine, std::span<const std::byte> model,
+                        const LoadOptions& options = {});
+
 /// The JSON of `tempra inspect --json` for an engine file. It needs no device.
 TEMPRA_API std::string inspect(const std::filesystem::path& engine);
+/// `Engine::pinning_policy` for an engine file. It needs no device.
+TEMPRA_API std::string pinning_policy(const std::filesystem::path& engine);
 
 /// Seeded inputs at the sizes that `inputs` were tuned at, for benchmarks and checks.
 TEMPRA_API TensorMap sample_inputs(const std::vector<TensorInfo>& inputs, uint64_t seed = 0);

@@ -41,9 +41,58 @@ void translate_exception(const std::exception_ptr& exception, void*) {
   }
 }
 
-/// Calls `make` without the GIL. Ctrl-C, or an exception from `progress`, cancels it.
+nb::list describe(const std::vector<TensorFormat>& tensors) {
+  nb::list result;
+  for (const TensorFormat& tensor : tensors) {
+    result.append(nb::make_tuple(static_cast<int>(tensor.dtype), tensor.layout, tensor.shape,
+                                 tensor.strides));
+  }
+  return result;
+}
+
+nb::tuple describe(const LayerInfo& layer) {
+  nb::list nodes;
+  for (const std::string& node : layer.nodes) nodes.append(lenient_text(node));
+  return nb::make_tuple(lenient_text(layer.name), nodes, describe(layer.inputs),
+                        describe(layer.outputs));
+}
+
+nb::tuple describe(const TacticCandidate& candidate) {
+  return nb::make_tuple(lenient_text(candidate.tactic), lenient_text(candidate.source),
+                        candidate.workspace, candidate.time_us, describe(candidate.inputs),
+                        describe(candidate.outputs));
+}
+
+/// Either function may be None. What they raise passes through the build to its caller.
+TacticSelector make_selector(nb::handle select, nb::handle report) {
+  TacticSelector selector;
+  if (!select.is_none()) {
+    selector.select = [select](const LayerInfo& layer,
+                               const std::vector<TacticCandidate>& candidates) {
+      const nb::gil_scoped_acquire locked;
+      nb::list all;
+      for (const TacticCandidate& candidate : candidates) all.append(describe(candidate));
+      return nb::cast<std::vector<size_t>>(select(describe(layer), all));
+    };
+  }
+  if (!report.is_none()) {
+    selector.report = [report](const std::vector<TacticChoice>& choices) {
+      const nb::gil_scoped_acquire locked;
+      nb::list all;
+      for (const auto& [layer, candidate] : choices)
+        all.append(nb::make_tuple(describe(layer), describe(candidate)));
+      report(all);
+    };
+  }
+  return selector;
+}
+
+/// Calls `make` without the GIL. `callbacks` are progress, select and report. Ctrl-C, or an
+/// exception from one of them, cancels it.
 template <typename Make>
-Engine tune(BuildOptions options, nb::handle progress, Make make) {
+Engine tune(BuildOptions options, const nb::tuple& callbacks, Make make) {
+  const nb::object progress = callbacks[0];
+  options.selector = make_selector(callbacks[1], callbacks[2]);
   std::exception_ptr interruption;
   options.progress = [&](const Progress& state) {
     const nb::gil_scoped_acquire locked;
@@ -109,11 +158,20 @@ void bind_engines(nb::module_& module) {
       .def_rw("threads", &BuildOptions::threads)
       .def_rw("memory_limit", &BuildOptions::memory_limit)
       .def_rw("timing_cache", &BuildOptions::timing_cache)
+      .def_rw("effort", &BuildOptions::effort)
+      .def_rw("time_limit", &BuildOptions::time_limit)
+      .def_rw("require_cache", &BuildOptions::require_cache)
+      .def_rw("retune", &BuildOptions::retune)
+      .def_rw("tactics", &BuildOptions::tactics)
+      .def_rw("tactic_sources", &BuildOptions::tactic_sources)
+      .def_rw("deterministic", &BuildOptions::deterministic)
+      .def_rw("workspace", &BuildOptions::workspace)
       .def_rw("precision", &BuildOptions::precision)
+      .def("add_profile", [](BuildOptions& self) { self.profiles.emplace_back(); })
       .def("add_shape",
            [](BuildOptions& self, const std::string& name, const std::vector<int64_t>& min,
               const std::vector<int64_t>& opt, const std::vector<int64_t>& max) {
-             self.shapes[name] = {min, opt, max};
+             self.profiles.at(self.profiles.size() - 1)[name] = {min, opt, max};
            });
 
   nb::class_<Engine> engine(module, "Engine");
@@ -121,23 +179,34 @@ void bind_engines(nb::module_& module) {
       .def_prop_ro("inputs", [](const Engine& self) { return describe(self.inputs()); })
       .def_prop_ro("outputs", [](const Engine& self) { return describe(self.outputs()); })
       .def("save", &Engine::save, Unlocked())
-      .def("inspect", &Engine::inspect, Unlocked());
+      .def("inspect", &Engine::inspect, Unlocked())
+      .def("pinning_policy", &Engine::pinning_policy, Unlocked());
   bind_runs(module, engine);
 
   using Path = std::filesystem::path;
-  auto define = [&](const char* name, auto function) {
-    module.def(name, function, nb::arg("model"), nb::arg("options"), nb::arg("progress").none());
+  auto span_of = [](const nb::bytes& model) {
+    return std::span(static_cast<const std::byte*>(model.data()), model.size());
   };
-  define("build_file", [](const Path& path, const BuildOptions& options, nb::handle progress) {
-    return tune(options, progress, [&](const BuildOptions& all) { return build(path, all); });
+  module.def("build",
+             [=](const nb::bytes& model, const BuildOptions& options, const nb::tuple& callbacks) {
+               return tune(options, callbacks,
+                           [bytes = span_of(model)](const auto& all) { return build(bytes, all); });
+             });
+  module.def("build",
+             [](const Path& model, const BuildOptions& options, const nb::tuple& callbacks) {
+               return tune(options, callbacks, [&](const auto& all) { return build(model, all); });
+             });
+  module.def("load", [](const Path& path, const BuildOptions& options, const nb::tuple& callbacks) {
+    return tune(options, callbacks, [&](const auto& all) { return load(path, all); });
   });
-  define(
-      "build_bytes", [](const nb::bytes& model, const BuildOptions& options, nb::handle progress) {
-        const std::span bytes(static_cast<const std::byte*>(model.data()), model.size());
-        return tune(options, progress, [&](const BuildOptions& all) { return build(bytes, all); });
-      });
-  define("load", [](const Path& path, const BuildOptions& options, nb::handle progress) {
-    return tune(options, progress, [&](const BuildOptions& all) { return load(path, all); });
+  module.def("refit", [=](const Path& path, const nb::bytes& model, const BuildOptions& options,
+                          const nb::tuple& callbacks) {
+    return tune(options, callbacks,
+                [&, bytes = span_of(model)](const auto& all) { return refit(path, bytes, all); });
+  });
+  module.def("refit", [](const Path& path, const Path& model, const BuildOptions& options,
+                         const nb::tuple& callbacks) {
+    return tune(options, callbacks, [&](const auto& all) { return refit(path, model, all); });
   });
 }
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tempra import _core, _options
-from tempra._engine import Context, Dim, Engine, Event, LayerTime, TensorInfo, build, load
+from tempra._engine import Context, Dim, Engine, Event, LayerTime, TensorInfo, build, load, refit
 from tempra._errors import (
     CancelledError,
     DeviceError,
@@ -16,6 +16,7 @@ from tempra._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from tempra._tactics import LayerInfo, TacticCandidate, TacticChoice, TacticSelector, TensorFormat
 from tempra._tensors import DeviceTensor
 
 __version__ = _core.version()
@@ -33,13 +34,19 @@ __all__ = [
     "InvalidArgumentError",
     "InvalidEngineError",
     "InvalidModelError",
+    "LayerInfo",
     "LayerTime",
     "OutOfMemoryError",
+    "TacticCandidate",
+    "TacticChoice",
+    "TacticSelector",
+    "TensorFormat",
     "TensorInfo",
     "UnsupportedError",
     "build",
     "devices",
     "load",
+    "refit",
     "set_setting",
     "settings",
 ]

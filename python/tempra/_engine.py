@@ -1,22 +1,22 @@
 """Engines, and the contexts that run them."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
 from tempra import _core, _options
 from tempra._errors import InvalidArgumentError
-from tempra._options import PathLike, Shapes
+from tempra._options import Options, PathLike, Shapes
 from tempra._tensors import DTYPES, convert, wrap_outputs
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 Tensors = Mapping[str, Any]
-Progress = Callable[[str, int, int], bool | None]
 
 
 @dataclass(frozen=True)
@@ -129,30 +129,16 @@ class Engine:
         report: dict[str, Any] = json.loads(self._engine.inspect())
         return report
 
+    def pinning_policy(self) -> str:
+        """The text of a policy file that pins each layer to its tactic and layouts."""
+        return self._engine.pinning_policy()
+
     def __repr__(self) -> str:
         inputs, outputs = ([info.name for info in side] for side in (self.inputs, self.outputs))
         return f"<tempra.Engine on {self.device}: {inputs} -> {outputs}>"
 
 
-def build(
-    model: "PathLike | bytes | ModelProto",
-    *,
-    device: str | None = None,
-    precision: str | None = None,
-    shapes: Shapes | None = None,
-    threads: int | None = None,
-    memory_limit: int | str | None = None,
-    timing_cache: PathLike | None = None,
-    progress: Progress | None = None,
-) -> Engine:
-    """Tunes an ONNX model for `device`, by default the best one present.
-
-    `shapes` gives an input one shape, or a range (min, opt, max). `progress(stage, done, total)`
-    is called while tuning, and cancels the build by returning False.
-    """
-    options = _options.make(
-        device, threads, memory_limit, timing_cache, progress, precision, shapes
-    )
+def _source(model: "PathLike | bytes | ModelProto") -> Path | bytes:
     if hasattr(model, "SerializeToString"):
         try:
             model = model.SerializeToString()
@@ -161,19 +147,44 @@ def build(
                 f"model: cannot be serialized ({error}); pass a file with external data"
             ) from error
     if isinstance(model, bytes | bytearray | memoryview):
-        return Engine(_core.build_bytes(bytes(model), options, progress))
-    return Engine(_core.build_file(_options.path("model", model), options, progress))
+        return bytes(model)
+    return _options.path("model", model)
 
 
-def load(
-    path: PathLike,
+def build(
+    model: "PathLike | bytes | ModelProto",
     *,
-    device: str | None = None,
-    threads: int | None = None,
-    memory_limit: int | str | None = None,
-    timing_cache: PathLike | None = None,
-    progress: Progress | None = None,
+    precision: str | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    **options: Unpack[Options],
 ) -> Engine:
-    """Opens an engine file. Where it has no plan for the device, it is tuned anew."""
-    options = _options.make(device, threads, memory_limit, timing_cache, progress)
-    return Engine(_core.load(_options.path("path", path), options, progress))
+    """Tunes an ONNX model for `device`, by default the best one present.
+
+    `shapes` gives an input one shape, or a range (min, opt, max); a list of such dicts gives
+    several profiles. The other options are those of `load`. Given the path of an engine file, it
+    adds a plan for the device.
+    """
+    core, callbacks = _options.make(options)
+    _options.set_graph(core, precision, shapes)
+    return Engine(_core.build(_source(model), core, callbacks))
+
+
+def load(path: PathLike, *, retune: bool = True, **options: Unpack[Options]) -> Engine:
+    """Opens an engine file. With no plan for the device it is tuned anew, if `retune` allows.
+
+    The options are `device`, `threads`, `memory_limit`, `timing_cache`, `require_cache`, `effort`,
+    `time_limit`, `tactics`, `tactic_sources`, `deterministic` and `workspace`, as on the command
+    line; `selector`, a TacticSelector or its `select`; and `progress(stage, done, total)`, which is
+    called while tuning, and cancels by returning False.
+    """
+    core, callbacks = _options.make(options)
+    core.retune = _options.flag("retune", retune)
+    return Engine(_core.load(_options.path("path", path), core, callbacks))
+
+
+def refit(
+    path: PathLike, model: "PathLike | bytes | ModelProto", **options: Unpack[Options]
+) -> Engine:
+    """As `load`, with the weights of an ONNX model of the same architecture. Nothing is timed."""
+    core, callbacks = _options.make(options)
+    return Engine(_core.refit(_options.path("path", path), _source(model), core, callbacks))

@@ -2,16 +2,35 @@
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from tempra import _core
+from tempra import _core, _tactics
 from tempra._errors import InvalidArgumentError
 
 PathLike = str | os.PathLike[str]
 Shape = Sequence[int]
 Shapes = Mapping[str, Shape | tuple[Shape, Shape, Shape] | str]
+
+
+class Options(TypedDict, total=False):
+    """What `build`, `load` and `refit` all take. None stands for the default."""
+
+    device: str | None
+    threads: int | None
+    memory_limit: int | str | None
+    timing_cache: PathLike | None
+    require_cache: bool | None
+    effort: int | None
+    time_limit: float | None
+    tactics: PathLike | None
+    tactic_sources: str | None
+    deterministic: bool | None
+    workspace: int | str | None
+    selector: _tactics.TacticSelector | _tactics.Select | None
+    progress: Callable[[str, int, int], bool | None] | None
 
 
 def wrong(name: str, expected: str, value: object) -> InvalidArgumentError:
@@ -58,32 +77,62 @@ def _shape_range(name: str, value: Any) -> list[list[int]]:
     return checked * (3 // len(checked))
 
 
-def make(
-    device: str | None,
-    threads: int | None,
-    memory_limit: int | str | None,
-    timing_cache: PathLike | None,
-    progress: object,
-    precision: str | None = None,
-    shapes: Shapes | None = None,
-) -> _core.Options:
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise wrong(name, "True or False", value)
+    return value
+
+
+def _size(name: str, value: object, least: int) -> int:
+    size = _core.parse_size(text(name, value)) if isinstance(value, str) else value
+    return integer(name, size, least, 64)
+
+
+def _seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 2**63:
+        raise wrong(name, "a number of seconds above zero", value)
+    return float(value)
+
+
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "device": text,
+    "threads": partial(integer, least=1, bits=31),
+    "memory_limit": partial(_size, least=1),
+    "timing_cache": path,
+    "require_cache": flag,
+    "effort": partial(integer, least=0, bits=2),
+    "time_limit": _seconds,
+    "tactics": path,
+    "tactic_sources": text,
+    "deterministic": flag,
+    "workspace": partial(_size, least=0),
+}
+
+
+def make(given: Options) -> tuple[_core.Options, tuple[object, object, object]]:
+    """The core's options, and its callbacks."""
     options = _core.Options()
-    if device is not None:
-        options.device = text("device", device)
-    if threads is not None:
-        options.threads = integer("threads", threads, 1, 31)
-    if isinstance(memory_limit, str):
-        memory_limit = _core.parse_size(text("memory_limit", memory_limit))
-    if memory_limit is not None:
-        options.memory_limit = integer("memory_limit", memory_limit, 1, 64)
-    if timing_cache is not None:
-        options.timing_cache = path("timing_cache", timing_cache)
+    for name, value in given.items():
+        if name not in Options.__annotations__:
+            raise wrong("options", "one of " + ", ".join(Options.__annotations__), name)
+        if name in _CHECKS and value is not None:
+            setattr(options, name, _CHECKS[name](name, value))
+    progress = given.get("progress")
     if progress is not None and not callable(progress):
         raise wrong("progress", "a function", progress)
+    return options, (progress, *_tactics.adapt(given.get("selector")))
+
+
+def set_graph(
+    options: _core.Options, precision: str | None, shapes: Shapes | Sequence[Shapes] | None
+) -> None:
     if precision is not None:
         options.precision = text("precision", precision)
-    if shapes is not None and not isinstance(shapes, Mapping):
-        raise wrong("shapes", "a dict of shapes by input name", shapes)
-    for name, value in (shapes or {}).items():
-        options.add_shape(text("an input's name", name), *_shape_range(name, value))
-    return options
+    if shapes is None:
+        return
+    for profile in shapes if isinstance(shapes, list | tuple) else [shapes]:
+        if not isinstance(profile, Mapping):
+            raise wrong("shapes", "a dict of shapes by input name, or a list of such", shapes)
+        options.add_profile()
+        for name, value in profile.items():
+            options.add_shape(text("an input's name", name), *_shape_range(name, value))

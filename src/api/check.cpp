@@ -96,8 +96,11 @@ class DriftFinder {
 CheckReport check_model(const std::filesystem::path& model, const BuildOptions& options,
                         const TensorMap& given) {
   ir::Graph graph;
-  auto built = api::build_engine([&] { return graph = onnx::import_file(model, {options.shapes}); },
-                                 options, quote(model.filename().string()));
+  auto built = api::build_engine(
+      [&] {
+        return graph = onnx::import_file(model, {options.shapes, options.profiles});
+      },
+      options, quote(model.filename().string()));
   TensorMap inputs = given.empty() ? sample_inputs(built->inputs) : TensorMap();
   for (const auto& [name, tensor] : given) inputs.emplace(name, copy_to(tensor, {}));
 

@@ -5,9 +5,12 @@
 #include "base/random.h"
 #include "base/settings.h"
 #include "builder/builder.h"
+#include "builder/record.h"
+#include "builder/refit.h"
 #include "device/registry.h"
 #include "engine.h"
 #include "onnx/import.h"
+#include "plans.h"
 
 namespace tempra {
 namespace {
@@ -21,6 +24,13 @@ LoadOptions resolve(LoadOptions options) {
   }
   if (options.effort < 0 || options.effort > 3) {
     fail(ErrorCode::invalid_argument, "expected an effort from 0 to 3, found {}", options.effort);
+  }
+  if (!(options.time_limit >= 0)) {
+    fail(ErrorCode::invalid_argument, "expected a time limit in seconds, found {}",
+         options.time_limit);
+  }
+  if (options.require_cache && options.timing_cache.empty()) {
+    fail(ErrorCode::invalid_argument, "the timing cache is required, but none is named");
   }
   int64_t threads = options.threads > 0 ? options.threads : config::integer("threads_per_run");
   options.threads = static_cast<int>(std::min(threads, config::integer("max_threads")));
@@ -43,49 +53,52 @@ void log_guesses(const std::vector<TensorInfo>& inputs) {
            }));
 }
 
-/// How well a plan suits a device. 0 is not at all, and 1 is the same hardware with other
-/// libraries.
-int suitability(const plan::Plan& plan, const device::Device& device) {
-  plan::Fingerprint here = runtime::fingerprint(device);
-  if (!plan.target.runs_on(here)) return plan.target.same_hardware(here);
-  return 2 + 2 * (plan.target.name == here.name) + (plan.target.device == here.device);
+device::Device& named_device(const LoadOptions& options) {
+  return options.device.empty() ? device::best_device()
+                                : device::find_device(Device::parse(options.device));
 }
 
-/// The best device that the file has a plan for, else the best of all.
-device::Device& device_for(const plan::EngineFile& file) {
-  device::Device* best = nullptr;
-  std::pair<int, int> best_score;
-  for (const auto& plan : file.plans) {
-    for (device::Device* device : device::list_devices(plan->target.device.kind)) {
-      std::pair score(device->info().rank, suitability(*plan, *device));
-      if (score.second == 0 || (best != nullptr && score <= best_score)) continue;
-      best = device;
-      best_score = score;
-    }
+std::string name_of(const std::filesystem::path& path) { return quote(path.filename().string()); }
+
+bool is_engine_file(const std::filesystem::path& path) {
+  return MappedFile::open(path)->bytes().starts_with(std::string_view("TEMPRA\0\0", 8));
+}
+
+Engine build_from_engine(const std::filesystem::path& path, const BuildOptions& given) {
+  if (!given.precision.empty() || !given.shapes.empty() || !given.profiles.empty()) {
+    fail(
+        ErrorCode::invalid_argument,
+        "{} is an engine, whose precision and shapes are fixed; give the ONNX model to change them",
+        quote(path.string()));
   }
-  return best != nullptr ? *best : device::best_device();
-}
-
-Engine load_engine(const std::filesystem::path& path, const LoadOptions& options) {
+  LoadOptions options = resolve(given);
+  device::Device& device = named_device(options);
   plan::EngineFile file = plan::load(path);
-  device::Device& device = options.device.empty()
-                               ? device_for(file)
-                               : device::find_device(Device::parse(options.device));
-  std::string name = quote(path.filename().string());
-  auto& plans = file.plans;
-  std::stable_sort(plans.begin(), plans.end(), [&](const auto& a, const auto& b) {
-    return suitability(*a, device) > suitability(*b, device);
-  });
-  log_line(Severity::info, "loading {} on {}", name, device.text());
-  if (suitability(*plans[0], device) < 2) {
-    log_line(Severity::warning,
-             "{} has no plan for {}, only for {}; tuning it anew. Save it to keep the new plan",
-             name, runtime::fingerprint(device).text(),
-             join(plans, " and ", [](const auto& plan) { return plan->target.text(); }));
-    plans.insert(plans.begin(),
-                 std::make_shared<plan::Plan>(builder::make_plan(file.model, device, options)));
+  log_line(Severity::info, "adding a plan for {} to {}", device.text(), name_of(path));
+  return api::add_plan(std::move(file), device, options, name_of(path));
+}
+
+Engine refit_engine(const std::filesystem::path& path,
+                    const std::function<ir::Graph(const onnx::ImportOptions&)>& import,
+                    const LoadOptions& given) {
+  LoadOptions options = resolve(given);
+  plan::EngineFile file = plan::load(path);
+  device::Device& device = options.device.empty() ? api::device_for(file) : named_device(options);
+  BuildOptions origin = builder::read_origin(file.model->origin);
+  ir::Graph graph;
+  try {
+    graph = import({origin.shapes, origin.profiles});
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::invalid_argument) throw;
+    fail(error.code(),
+         "the model is of another architecture, as it does not take the shapes of {}: {}",
+         name_of(path), error.what());
   }
-  return Engine(std::make_shared<Engine::Impl>(std::move(file), device, options, name));
+  std::shared_ptr<plan::Model> model = builder::optimize(graph, origin.precision);
+  graph = {};
+  model->origin = file.model->origin;
+  log_line(Severity::info, "refitting {} on {}", name_of(path), device.text());
+  return api::refit_plans(std::move(file), std::move(model), device, options, name_of(path));
 }
 
 }  // namespace
@@ -93,12 +106,12 @@ Engine load_engine(const std::filesystem::path& path, const LoadOptions& options
 std::shared_ptr<Engine::Impl> api::build_engine(const std::function<ir::Graph()>& import,
                                                 const BuildOptions& given,
                                                 const std::string& name) {
-  LoadOptions options = resolve(given);
-  device::Device& device = options.device.empty()
-                               ? device::best_device()
-                               : device::find_device(Device::parse(options.device));
-  std::string precision = given.precision.empty() ? config::text("precision") : given.precision;
-  std::shared_ptr<const plan::Model> model = builder::optimize(import(), precision);
+  builder::Tuning options = make_tuning(resolve(given), nullptr);
+  device::Device& device = named_device(options);
+  BuildOptions origin = given;
+  if (origin.precision.empty()) origin.precision = config::text("precision");
+  std::shared_ptr<plan::Model> model = builder::optimize(import(), origin.precision);
+  model->origin = builder::write_origin(origin);
   log_line(Severity::info, "building {} for {}", name, device.text());
   log_guesses(model->inputs());
   auto plan = std::make_shared<plan::Plan>(builder::make_plan(model, device, options));
@@ -109,20 +122,53 @@ std::string_view version() { return TEMPRA_VERSION; }
 
 Engine build(const std::filesystem::path& model, const BuildOptions& options) {
   return api::guarded([&] {
-    return Engine(api::build_engine([&] { return onnx::import_file(model, {options.shapes}); },
-                                    options, quote(model.filename().string())));
+    if (is_engine_file(model)) return build_from_engine(model, options);
+    return Engine(api::build_engine(
+        [&] {
+          return onnx::import_file(model, {options.shapes, options.profiles});
+        },
+        options, name_of(model)));
   });
 }
 
 Engine build(std::span<const std::byte> model, const BuildOptions& options) {
   return api::guarded([&] {
-    return Engine(api::build_engine([&] { return onnx::import_bytes(model, {options.shapes}); },
-                                    options, "an engine"));
+    return Engine(api::build_engine(
+        [&] {
+          return onnx::import_bytes(model, {options.shapes, options.profiles});
+        },
+        options, "an engine"));
   });
 }
 
 Engine load(const std::filesystem::path& engine, const LoadOptions& options) {
-  return api::guarded([&] { return load_engine(engine, resolve(options)); });
+  return api::guarded([&] {
+    LoadOptions all = resolve(options);
+    plan::EngineFile file = plan::load(engine);
+    device::Device& device = all.device.empty() ? api::device_for(file) : named_device(all);
+    log_line(Severity::info, "loading {} on {}", name_of(engine), device.text());
+    return api::start_or_retune(std::move(file), device, all, name_of(engine));
+  });
+}
+
+Engine refit(const std::filesystem::path& engine, const std::filesystem::path& model,
+             const LoadOptions& options) {
+  auto import = [&](const onnx::ImportOptions& how) { return onnx::import_file(model, how); };
+  return api::guarded([&] { return refit_engine(engine, import, options); });
+}
+
+Engine refit(const std::filesystem::path& engine, std::span<const std::byte> model,
+             const LoadOptions& options) {
+  auto import = [&](const onnx::ImportOptions& how) { return onnx::import_bytes(model, how); };
+  return api::guarded([&] { return refit_engine(engine, import, options); });
+}
+
+std::string Engine::pinning_policy() const {
+  return api::guarded([&] { return builder::pinning_policy(impl_->file.plans); });
+}
+
+std::string pinning_policy(const std::filesystem::path& engine) {
+  return api::guarded([&] { return builder::pinning_policy(plan::load(engine).plans); });
 }
 
 std::string inspect(const std::filesystem::path& engine) {

@@ -91,9 +91,11 @@ class Build {
                                     memory_for_a_layer()));
       if (ladders.back().empty()) continue;
       point.drafted = &point.planner.draft();
-      sized = std::max<size_t>(
-          sized, std::count_if(point.drafted->begin(), point.drafted->end(),
-                               [&](int id) { return !regions_[id].graph.symbols->table.empty(); }));
+      std::set<std::string_view> distinct;  // Copies of a region share its times.
+      for (int id : *point.drafted) {
+        if (!regions_[id].graph.symbols->table.empty()) distinct.insert(regions_[id].digest);
+      }
+      sized = std::max(sized, distinct.size());
     }
     size_t ranged =
         std::count_if(ladders.begin(), ladders.end(), [](auto& x) { return !x.empty(); });

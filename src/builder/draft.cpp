@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "builder/layers.h"
 #include "builder/partition.h"
 
 namespace tempra::builder {
@@ -92,12 +93,34 @@ std::vector<bool> find_pinned(const ir::Graph& graph) {
 
 bool convolves(const Site& site) { return site.anchor != nullptr && site.anchor->op == Op::conv; }
 
+Use add_region(const Piece& piece, const ir::Graph& source, const std::string& name,
+               const plan::Model& model, RegionTable& regions) {
+  std::vector<int> weights;
+  for (ValueId input : piece.inputs) {
+    const Tensor* tensor = source.constant(input);
+    weights.push_back(tensor != nullptr ? model.find_weight(*tensor) : -1);
+  }
+  return regions.add(piece.graph, std::move(weights), name);
+}
+
+std::vector<std::string> origins_of(const ir::Graph& graph, const std::vector<ir::NodeId>& nodes) {
+  std::vector<std::string> names;
+  for (ir::NodeId id : nodes) {
+    for (const std::string& origin : graph.nodes[id].origins) {
+      if (std::find(names.begin(), names.end(), origin) == names.end()) names.push_back(origin);
+    }
+  }
+  return names;
+}
+
 class Drafter {
  public:
-  Drafter(const ir::Graph& graph, const plan::Model& model, RegionTable& regions)
+  /// One that `prunes` drops the variants that are unlikely to win, without timing them.
+  Drafter(const ir::Graph& graph, const plan::Model& model, RegionTable& regions, bool prunes)
       : graph_(graph),
         model_(model),
         regions_(regions),
+        prunes_(prunes),
         images_(find_images(graph)),
         pinned_(find_pinned(graph)) {}
 
@@ -109,7 +132,7 @@ class Drafter {
       ValueId root = node.output();
       if (draft_.stored[root] && graph_.type(root).size() != 0) add_site(root);
     }
-    follow_convolutions();
+    if (prunes_) follow_convolutions();
     add_conversions();
     return std::move(draft_);
   }
@@ -134,12 +157,13 @@ class Drafter {
       if (!site.variants.empty() && variant.last == site.variants.back().last) return;
       Piece piece = site.variants.empty() ? std::move(plain) : extract(graph_, root, stored, last);
       if (!is_alias(piece.graph))
-        variant.use = add_piece(piece, graph_, site.name, model_, regions_);
+        variant.use = add_region(piece, graph_, site.name, model_, regions_);
       site.variants.push_back(std::move(variant));
     };
     offer([](ValueId) { return false; });
     offer([&](ValueId value) { return images_[value] && !pinned_[value]; });
     if (convolves(site)) offer([&](ValueId value) { return bool{images_[value]}; });
+    admit(site);
 
     auto standing = [&](const Variant& variant) {
       if (variant.use.region < 0) return 2;
@@ -150,9 +174,36 @@ class Drafter {
     for (const Variant& variant : site.variants) best = std::max(best, standing(variant));
     // A fallback may be all there is for a light layer, and it is no slower than the copy around
     // it.
-    if (site.anchor == nullptr || !is_heavy_anchor(site.anchor->op)) best = 1;
+    if (!prunes_ || site.anchor == nullptr || !is_heavy_anchor(site.anchor->op)) best = 1;
     std::erase_if(site.variants, [&](const Variant& variant) { return standing(variant) < best; });
     draft_.sites.push_back(std::move(site));
+  }
+
+  /// Applies the policy to the site's variants.
+  void admit(Site& site) {
+    Layer layer{Layer::Kind::plain, site.name, origins_of(graph_, site.nodes)};
+    for (const Variant& variant : site.variants) {
+      if (variant.use.region >= 0) layer.forms.push_back({variant.use.region, variant.last});
+    }
+    const Layer& admitted = regions_.layers().admit(std::move(layer));
+    if (admitted.pinned) {
+      std::erase_if(site.variants, [](const Variant& variant) { return variant.use.region < 0; });
+    }
+    auto form = admitted.forms.begin();
+    for (Variant& variant : site.variants) {
+      if (variant.use.region >= 0) variant.use.region = form++->region;
+    }
+    if (admitted.forms.size() == site.variants.size()) regions_.layers().refuse_if_banned(admitted);
+  }
+
+  /// That of the layer or the input that gives the value.
+  std::string name_of_source(ValueId value) const {
+    for (const Site& site : draft_.sites) {
+      if (site.root == value) return site.name;
+    }
+    auto input = std::find(graph_.inputs.begin(), graph_.inputs.end(), value);
+    return input != graph_.inputs.end() ? graph_.input_names[input - graph_.inputs.begin()]
+                                        : name_of(*graph_.producer(value));
   }
 
   bool is_free(ValueId value) const { return images_[value] && !pinned_[value]; }
@@ -222,12 +273,19 @@ class Drafter {
     if (!last) std::rotate(type.shape.begin() + 1, type.shape.begin() + 2, type.shape.end());
     ir::Builder builder(graph_.symbols);
     builder.output(builder.transpose(builder.input(type), last ? perm : ir::inverse(perm)));
-    return regions_.add(std::move(builder).finish(), {-1}, "a change of layout");
+    std::string name = name_of_source(value) + (last ? " to channels-last" : " to channels-first");
+    Use use = regions_.add(std::move(builder).finish(), {-1}, name);
+    Layer layer{Layer::Kind::conversion, name, {}, {{use.region, {!last, last}}}};
+    const Layer& admitted = regions_.layers().admit(std::move(layer));
+    use.region = admitted.forms[0].region;
+    draft_.converters[value][last] = &admitted;
+    return use;
   }
 
   const ir::Graph& graph_;
   const plan::Model& model_;
   RegionTable& regions_;
+  const bool prunes_;
   const std::vector<bool> images_;
   const std::vector<bool> pinned_;
   Draft draft_;
@@ -255,6 +313,16 @@ class LayoutCosts {
     double sum = own(site);
     for (size_t i = 0; i <= site.inputs.size(); ++i) sum += conversion(site.port(i));
     return sum;
+  }
+
+  /// The conversions that the choice needs.
+  std::vector<const Layer*> converters() const {
+    std::vector<const Layer*> all;
+    for (const auto& [value, demand] : demands_) {
+      bool other = !demand.made_last;
+      if (demand.readers[other] > 0) all.push_back(draft_.converters.at(value)[other]);
+    }
+    return all;
   }
 
   double total() const {
@@ -330,17 +398,28 @@ std::string name_of(const ir::Node& node) {
 
 Use add_piece(const Piece& piece, const ir::Graph& source, const std::string& name,
               const plan::Model& model, RegionTable& regions) {
-  std::vector<int> weights;
-  for (ValueId input : piece.inputs) {
-    const Tensor* tensor = source.constant(input);
-    weights.push_back(tensor != nullptr ? model.find_weight(*tensor) : -1);
-  }
-  return regions.add(piece.graph, std::move(weights), name);
+  Use use = add_region(piece, source, name, model, regions);
+  Layer layer{Layer::Kind::probe,
+              name,
+              origins_of(source, piece.nodes),
+              {{use.region, std::vector<bool>(piece.inputs.size() + 1)}}};
+  int judged = regions.layers().admit(std::move(layer)).forms[0].region;
+  const std::vector<Option>& options = regions[judged].options;
+  auto is_open = [](const Option& option) { return option.barred == Option::Bar::none; };
+  if (std::any_of(options.begin(), options.end(), is_open)) use.region = judged;
+  return use;
 }
 
 Draft make_draft(const ir::Graph& graph, const std::set<ValueId>& forced, const plan::Model& model,
                  RegionTable& regions) {
-  return Drafter(graph, model, regions).run(forced);
+  // A selector sees every layout, and a conversion that is banned must have a way around it.
+  if (!regions.layers().has_selector()) {
+    Draft draft = Drafter(graph, model, regions, true).run(forced);
+    std::set<int> ids = regions_of(draft);
+    auto viable = [&](int id) { return regions[id].viable(); };
+    if (std::all_of(ids.begin(), ids.end(), viable)) return draft;
+  }
+  return Drafter(graph, model, regions, false).run(forced);
 }
 
 std::set<int> regions_of(const Draft& draft) {
@@ -367,7 +446,8 @@ void choose_layouts(Draft& draft, RegionTable& regions) {
     best.clear();
     for (const Site& site : draft.sites) best.push_back(site.chosen);
   }
-  for (size_t i = 0; i < best.size(); ++i) draft.sites[i].chosen = best[i];
+  for (size_t i = 0; i < best.size(); ++i) costs.choose(draft.sites[i], best[i]);
+  for (const Layer* layer : costs.converters()) regions.layers().refuse_if_banned(*layer);
 }
 
 }  // namespace tempra::builder

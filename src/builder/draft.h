@@ -8,6 +8,8 @@
 
 namespace tempra::builder {
 
+struct Layer;
+
 /// A layer with a layout for each value at its edge.
 struct Variant {
   Use use;                 ///< No region where the output is its input under another shape.
@@ -34,11 +36,13 @@ struct Draft {
   std::vector<Site> sites;  ///< In the order of their roots.
   /// The copies that a value may need, into plain and into channels-last.
   std::map<ir::ValueId, std::array<Use, 2>> conversions;
+  std::map<ir::ValueId, std::array<const Layer*, 2>> converters;  ///< The same, as layers.
   /// For an `if` or a `while`, the places of its subgraphs among the drafts.
   std::map<ir::NodeId, std::vector<int>> blocks;
 };
 
-/// Forms the graph's layers. A site has no variants where the device has no tactic for any.
+/// Forms the graph's layers. A site has no variants where the device has no tactic for any. A
+/// layer that is left with none by the policy or the selector is an error.
 Draft make_draft(const ir::Graph& graph, const std::set<ir::ValueId>& forced,
                  const plan::Model& model, RegionTable& regions);
 
@@ -48,7 +52,8 @@ std::set<int> regions_of(const Draft& draft);
 /// Picks each site's variant for the least total time, conversions included.
 void choose_layouts(Draft& draft, RegionTable& regions);
 
-/// Adds the piece's region to the table.
+/// The piece's region, to ask whether the device has a tactic for it. That all of them are banned
+/// does not count, as it is for `make_draft` to refuse.
 Use add_piece(const Piece& piece, const ir::Graph& source, const std::string& name,
               const plan::Model& model, RegionTable& regions);
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "builder/layers.h"
 #include "builder/lower.h"
 #include "builder/partition.h"
 
@@ -92,6 +93,7 @@ class Joiner {
     if (std::ssize(joined.inputs) > 2 * kMostRegionInputs) return std::nullopt;
     for (ValueId output : joined.outputs) builder.output(known[output]);
     Use use = regions_.add(std::move(builder).finish(), std::move(weights), joined.name);
+    regions_.layers().admit_joined(use, joined, steps);
     Region& region = regions_[use.region];
     if (!region.has_more_than_fallbacks()) return std::nullopt;
     if (!region.tuned && region.parts.empty()) {
@@ -167,8 +169,10 @@ void take_cheapest_cover(plan::Block& block, const std::vector<std::vector<Windo
     for (const Window& window : windows[i]) {
       const Region& region = regions[window.step.kernel];
       if (region.winner < 0 || !region.options[region.winner].result.time_us) continue;
-      if (least[window.first] + region.cost() >= least[i + 1]) continue;
-      least[i + 1] = least[window.first] + region.cost();
+      constexpr double kPinned = -1e9;
+      double total = least[window.first] + (region.forced ? kPinned : region.cost());
+      if (total >= least[i + 1]) continue;
+      least[i + 1] = total;
       choice[i] = &window;
     }
   }

@@ -4,7 +4,9 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "builder/layers.h"
 #include "ir/binary.h"
+#include "plan/checksum.h"
 
 namespace tempra::builder {
 namespace {
@@ -115,6 +117,18 @@ ir::Graph renumber(const ir::Graph& graph, std::vector<int>& symbols) {
   return std::move(builder).finish();
 }
 
+/// Barred where the constraints exclude it from every layer.
+Option fresh_option(const device::Tactic& tactic, const Constraints& constraints) {
+  Option option{tactic, {tactic.name}};
+  if (!constraints.allows_source(tactic.source)) {
+    option.bar(Option::Bar::withdrawn,
+               fmt::format("its source, {}, is switched off", tactic.source));
+  } else if (constraints.deterministic && (tactic.flags & TEMPRA_TACTIC_DETERMINISTIC) == 0) {
+    option.bar(Option::Bar::unsuited, "it is not deterministic");
+  }
+  return option;
+}
+
 }  // namespace
 
 ir::Ints channels_last(int rank) {
@@ -155,6 +169,47 @@ std::vector<ValueId> splice(ir::Builder& builder, const ir::Graph& graph,
   return ir::inline_graph(builder, graph, arguments, rule);
 }
 
+void Option::bar(Bar kind, std::string why) {
+  if (kind <= barred) return;
+  barred = kind;
+  why_barred = std::move(why);
+}
+
+std::vector<Option*> Region::ranked() {
+  bool fallbacks = !has_more_than_fallbacks();
+  std::vector<Option*> all;
+  for (Option& option : options) {
+    if (option.usable() && option.result.time_us && option.tactic.is_fallback() == fallbacks) {
+      all.push_back(&option);
+    }
+  }
+  std::stable_sort(all.begin(), all.end(), [](const Option* a, const Option* b) {
+    return a->result.time_us < b->result.time_us;
+  });
+  return all;
+}
+
+Option* Region::best() {
+  std::vector<Option*> all = ranked();
+  for (Option* option : all) {
+    if (option->tactic.name == preferred) return option;
+  }
+  return all.empty() ? nullptr : all[0];
+}
+
+void Region::untune() {
+  winner = -1;
+  tuned = false;
+}
+
+void Region::drop_losers() {
+  for (Option& option : options) {
+    if (option.checked || &option - options.data() == winner) continue;
+    option.kernel.reset();
+    option.code.reset();
+  }
+}
+
 bool Region::viable() const {
   return std::any_of(options.begin(), options.end(), [](const Option& x) { return x.usable(); });
 }
@@ -166,7 +221,14 @@ bool Region::has_more_than_fallbacks() const {
 
 double Region::cost() const {
   constexpr double kNever = 1e12;  // Finite, so that sums and differences still compare.
-  return winner < 0 ? kNever : options[winner].result.time_us.value_or(0);
+  if (winner < 0) return kNever;
+  const Option& chosen = options[winner];
+  double least = chosen.result.time_us.value_or(0);
+  for (const Option& option : options) {
+    if (!option.usable() || option.tactic.is_fallback() != chosen.tactic.is_fallback()) continue;
+    least = std::min(least, option.result.time_us.value_or(least));
+  }
+  return least;
 }
 
 std::string Region::summary() const {
@@ -187,21 +249,30 @@ std::string Region::summary() const {
 std::string Region::failures() const {
   if (options.empty()) return "it lists none";
   return join(options, "; ", [](const Option& option) {
-    return fmt::format("{}: {}", option.tactic.name, option.result.rejected);
+    return fmt::format("{}: {}", option.tactic.name, option.objection());
   });
 }
+
+RegionTable::RegionTable(device::Device& device, uint32_t flags, const Tuning& tuning)
+    : device_(device),
+      flags_(flags),
+      threads_(tuning.threads),
+      layers_(std::make_unique<Layers>(*this, tuning)) {}
+
+RegionTable::~RegionTable() = default;
 
 Use RegionTable::add(const ir::Graph& graph, std::vector<int> weights, const std::string& layer) {
   Use use;
   Region region{renumber(graph, use.symbols), {}, layer, std::move(weights)};
   region.binary = ir::to_binary(region.graph);
   if (auto found = ids_.find(region.binary); found != ids_.end()) {
-    use.region = found->second;
+    use.region = found->second[0];
     return use;
   }
+  region.digest = plan::digest(region.binary);
   try {
     for (device::Tactic& tactic : device_.list_tactics(describe(region))) {
-      region.options.push_back({tactic, {tactic.name}});
+      region.options.push_back(fresh_option(tactic, layers_->constraints()));
     }
   } catch (const Error& error) {
     if (error.code() != ErrorCode::unsupported) {
@@ -209,8 +280,24 @@ Use RegionTable::add(const ir::Graph& graph, std::vector<int> weights, const std
     }
   }
   use.region = static_cast<int>(regions_.size());
-  ids_.emplace(regions_.emplace_back(std::move(region)).binary, use.region);
+  ids_[regions_.emplace_back(std::move(region)).binary] = {use.region};
   return use;
+}
+
+int RegionTable::copy(int id, const std::string& layer) {
+  const Region& original = regions_[id];
+  Region region{original.graph, original.binary, layer, original.weights};
+  region.digest = original.digest;
+  for (const Option& option : original.options) {
+    region.options.push_back(fresh_option(option.tactic, layers_->constraints()));
+  }
+  regions_.push_back(std::move(region));
+  return ids_.at(original.binary).emplace_back(static_cast<int>(regions_.size()) - 1);
+}
+
+std::vector<int> RegionTable::find(std::string_view binary) const {
+  auto found = ids_.find(binary);
+  return found == ids_.end() ? std::vector<int>() : found->second;
 }
 
 }  // namespace tempra::builder

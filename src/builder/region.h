@@ -41,13 +41,35 @@ std::vector<ir::ValueId> splice(ir::Builder& builder, const ir::Graph& graph,
 
 /// One of a region's tactics, and what is known of it so far.
 struct Option {
+  /// Why the user does not let it win.
+  enum class Bar {
+    none,
+    unsuited,     ///< It is not deterministic, or needs too much workspace.
+    passed_over,  ///< Another is pinned, or selected.
+    withdrawn,    ///< Its source is switched off.
+    banned,
+  };
+
   device::Tactic tactic;
   plan::Candidate result;
   bool checked = false;  ///< Its output agreed with an independent one.
   std::optional<std::string> code;
   std::shared_ptr<const device::Kernel> kernel;
+  Bar barred = Bar::none;
+  std::string why_barred;
+  bool disputed = false;  ///< This build rejected it for its output, which others may yet share.
+  bool faulted = false;   ///< It failed, and not by saying that it does not fit the region.
+  bool unlucky = false;   ///< It failed in a way that says nothing of other builds.
 
-  bool usable() const { return result.rejected.empty(); }
+  bool usable() const { return barred == Bar::none && result.rejected.empty(); }
+  /// One that is only kept from winning can still vouch for another's output.
+  bool may_run() const { return barred < Bar::withdrawn; }
+  /// The gravest reason stays.
+  void bar(Bar kind, std::string why);
+  /// Why it is not usable, or empty.
+  const std::string& objection() const {
+    return barred != Bar::none ? why_barred : result.rejected;
+  }
   bool capturable() const { return (tactic.flags & TEMPRA_TACTIC_CAPTURABLE) != 0; }
 };
 
@@ -70,13 +92,25 @@ struct Region {
   std::vector<Option> options;
   int winner = -1;
   bool tuned = false;
-  bool from_cache = false;
-  bool distrusts_cache = false;
+  bool from_cache = true;  ///< Its winner must stay the one that the cache gives.
+  std::string preferred;   ///< The tactic that won in the whole graph, though not alone.
+  std::string digest;      ///< Of `binary`.
+  bool selected = false;   ///< The selector has had its say.
+  bool forced = false;     ///< It joins layers, and the policy pins it.
 
+  /// The usable options that have a time, the fastest first. Fallbacks only if nothing else is
+  /// left.
+  std::vector<Option*> ranked();
+  /// The preferred of those, or else the first, or null.
+  Option* best();
+  void untune();
+  /// Frees the code of the options that can neither win nor be a close call.
+  void drop_losers();
   /// Whether any tactic is left to try.
   bool viable() const;
   bool has_more_than_fallbacks() const;
-  /// The winner's microseconds.
+  /// The least microseconds that it takes alone. A close call leaves that as it was, so the layouts
+  /// and joins that were chosen before one are chosen again from a cache that holds its outcome.
   double cost() const;
   /// "conv add relu: float16[1,3,8,8], float16[4,3,1,1] -> float16[1,4,8,8]"
   std::string summary() const;
@@ -90,13 +124,23 @@ struct Use {
   std::vector<int> symbols;
 };
 
+class Layers;
+
 class RegionTable {
  public:
-  RegionTable(device::Device& device, uint32_t flags, const Tuning& tuning)
-      : device_(device), flags_(flags), threads_(tuning.threads) {}
+  RegionTable(device::Device& device, uint32_t flags, const Tuning& tuning);
+  RegionTable(const RegionTable&) = delete;
+  RegionTable& operator=(const RegionTable&) = delete;
+  ~RegionTable();
 
-  /// Renumbers the graph's symbols, and asks the device for tactics if the region is new.
+  /// Renumbers the graph's symbols, and asks the device for tactics if the region is new. The
+  /// policy has not seen the result: a layer's regions go through `layers()` before they are tuned.
   Use add(const ir::Graph& graph, std::vector<int> weights, const std::string& layer);
+  /// Adds a region like this one, with nothing known of its options, for `layer` to use.
+  int copy(int id, const std::string& layer);
+  /// The region with this binary form, and its copies.
+  std::vector<int> find(std::string_view binary) const;
+  Layers& layers() const { return *layers_; }
   Region& operator[](int id) { return regions_[id]; }
   std::deque<Region>& all() { return regions_; }
 
@@ -112,7 +156,8 @@ class RegionTable {
   uint32_t flags_;
   int threads_;
   std::deque<Region> regions_;
-  std::unordered_map<std::string_view, int> ids_;
+  std::unordered_map<std::string_view, std::vector<int>> ids_;
+  std::unique_ptr<Layers> layers_;
 };
 
 }  // namespace tempra::builder

@@ -1,26 +1,22 @@
 #include "builder/tuner.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/threads.h"
-#include "runtime/engine.h"
+#include "builder/choices.h"
+#include "builder/contest.h"
+#include "builder/layers.h"
 
 namespace tempra::builder {
 namespace {
 
-// After one sample each, the few that may yet be the fastest are sampled in turns.
-constexpr double kFinalistFactor = 1.35;
-constexpr size_t kMostFinalists = 6;
-constexpr int kMostRounds = 5;
-constexpr double kRoundsMicroseconds = 20000;
-// A launch this long is its own sample, unless it may win.
-constexpr double kLongMicroseconds = 20000;
-constexpr size_t kMostRivals = 2;
+using Clock = std::chrono::steady_clock;
+
+/// At effort 1, this many of each source's tactics are timed.
+constexpr int kLikeliestFew = 3;
 
 std::optional<size_t> fixed_tactic() {
   if (config::text("fixed_tactic").empty()) return std::nullopt;
@@ -30,195 +26,38 @@ std::optional<size_t> fixed_tactic() {
   return index;
 }
 
-/// To the nanosecond, as the cache keeps it.
-double rounded(double microseconds) { return std::round(microseconds * 1000) / 1000; }
+Clock::time_point deadline_after(double seconds) {
+  constexpr double kForever = 1e9;
+  std::chrono::duration<double> wait(seconds > 0 ? std::min(seconds, kForever) : kForever);
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(wait);
+}
 
-bool faster(const Option* a, const Option* b) { return a->result.time_us < b->result.time_us; }
+/// A region that fails in every way, not all of them for good, is worth trying in another build.
+void forgive_if_hopeless(Region& region) {
+  auto& options = region.options;
+  if (!region.parts.empty() ||
+      std::any_of(options.begin(), options.end(), [](const Option& option) {
+        return option.may_run() && option.result.rejected.empty();
+      })) {
+    return;
+  }
+  for (Option& option : options) option.unlucky = option.unlucky || option.faulted;
+}
 
 }  // namespace
-
-/// Times one region's options against each other, and checks the best.
-class Tuner::Contest {
- public:
-  Contest(Tuner& tuner, Region& region)
-      : tuner_(tuner), region_(region), rig_(tuner.bench_, region) {}
-
-  void run() {
-    hold(false);
-    if (region_.winner < 0) hold(true);
-  }
-
-  /// Times the winner, which was chosen some other way.
-  void time_winner() {
-    Option& winner = region_.options[region_.winner];
-    time_once(winner, INFINITY);
-    if (!winner.usable()) region_.winner = -1;
-  }
-
- private:
-  struct Entrant {
-    std::unique_ptr<Rig::Trial> trial;
-    std::optional<device::Timer> timer;
-  };
-
-  Rig::Trial& trial(Option& option) {
-    Entrant& entrant = entrants_[&option];
-    if (!entrant.trial) entrant.trial = rig_.start(option.kernel);
-    return *entrant.trial;
-  }
-
-  void time_once(Option& option, double best) {
-    if (!tuner_.load(region_, option)) return;
-    tuner_.attempt(region_, option, [&] {
-      Rig::Trial& started = trial(option);
-      option.result.workspace = started.workspace();
-      if (uint64_t limit = tuner_.options_.memory_limit; limit > 0 && started.workspace() > limit) {
-        fail(ErrorCode::out_of_memory, "its workspace is above the memory limit");
-      }
-      device::Timer& timer = entrants_[&option].timer.emplace(
-          tuner_.bench_.stream, [&started](bool follows) { started.launch(follows); },
-          option.capturable());
-      // Only on the host is a first launch free of a library's setting up.
-      bool settled = tuner_.bench_.stream.device().is_synchronous() &&
-                     timer.first_time() > kLongMicroseconds &&
-                     (timer.first_time() > 4 * best || option.tactic.is_fallback());
-      option.result.time_us = rounded(settled ? timer.first_time() : timer.sample());
-    });
-  }
-
-  void hold(bool fallbacks) {
-    std::vector<Option*> ranked;
-    size_t finalists = 0;
-    for (Option& option : region_.options) {
-      if (!option.usable() || option.tactic.is_fallback() != fallbacks) continue;
-      time_once(option, ranked.empty() ? INFINITY : ranked[0]->result.time_us.value());
-      if (!option.usable()) {
-        entrants_.erase(&option);
-        continue;
-      }
-      ranked.insert(std::upper_bound(ranked.begin(), ranked.end(), &option, faster), &option);
-      double bar = ranked[0]->result.time_us.value() * kFinalistFactor;
-      finalists = 0;
-      for (Option* entry : ranked) {
-        if (finalists < kMostFinalists && entry->result.time_us <= bar) {
-          ++finalists;
-        } else {
-          entrants_.erase(entry);
-        }
-      }
-    }
-    if (ranked.empty()) return;
-    time_finalists(std::span(ranked).first(finalists));
-    std::stable_sort(ranked.begin(), ranked.end(), faster);
-
-    size_t rivals = tuner_.bench_.stream.device().captures() ? kMostRivals : 0;
-    for (Option* option : ranked) {
-      if (region_.winner >= 0 &&
-          (rivals-- == 0 || option->result.time_us > region_.cost() * tuner_.close_call())) {
-        break;
-      }
-      if (check(*option) && region_.winner < 0) {
-        region_.winner = static_cast<int>(option - region_.options.data());
-      }
-    }
-  }
-
-  void time_finalists(std::span<Option*> finalists) {
-    double best = std::max(finalists[0]->result.time_us.value(), 1.0);
-    double least = finalists.size() > 1 ? 1 : 0;
-    auto rounds =
-        static_cast<int>(std::clamp<double>(kRoundsMicroseconds / best, least, kMostRounds));
-    for (int round = 0; round < rounds; ++round) {
-      for (Option* option : finalists) {
-        tuner_.attempt(region_, *option, [&] {
-          double time = rounded(entrants_.at(option).timer.value().sample());
-          option->result.time_us = std::min(option->result.time_us.value(), time);
-        });
-      }
-    }
-  }
-
-  /// Null if the option turns out not to work. With no option, the region's parts are run.
-  const Tensor* sample(Option* option) {
-    if (!samples_.contains(option)) {
-      if (option == nullptr) {
-        samples_[option] = rig_.sample_parts(tuner_.regions_);
-      } else if (!tuner_.load(region_, *option) || !tuner_.attempt(region_, *option, [&] {
-                   samples_[option] = rig_.sample(trial(*option));
-                 })) {
-        return nullptr;
-      }
-    }
-    return &samples_[option];
-  }
-
-  /// Who can vouch for the option, the most independent first.
-  std::vector<Option*> witnesses(const Option& option) {
-    if (!region_.parts.empty()) return {nullptr};
-    std::vector<Option*> all;
-    for (Option& other : region_.options) {
-      if (&other != &option && (other.usable() || samples_.contains(&other))) all.push_back(&other);
-    }
-    auto kinship = [&](const Option* other) {
-      return other->tactic.is_fallback() ? 0 : 1 + (other->tactic.source == option.tactic.source);
-    };
-    std::stable_sort(all.begin(), all.end(),
-                     [&](const Option* a, const Option* b) { return kinship(a) < kinship(b); });
-    return all;
-  }
-
-  bool check(Option& option) {
-    constexpr int kMostWitnesses = 3;
-    if (!option.usable()) return false;
-    if (option.tactic.is_fallback() && region_.parts.empty()) return option.checked = true;
-    bool tf32 = (tuner_.regions_.flags() & TEMPRA_REGION_TF32) != 0;
-    std::string objection;
-    int heard = 0;
-    for (Option* witness : witnesses(option)) {
-      const Tensor* expected = sample(witness);
-      if (expected == nullptr) continue;
-      const Tensor* found = sample(&option);
-      if (found == nullptr) return false;
-      auto difference = disagreement(region_, tf32, *found, *expected);
-      if (!difference) return option.checked = true;
-      if (heard++ == 0) {
-        objection = fmt::format("its output differs from that of {} {}",
-                                witness != nullptr ? witness->tactic.name : "the separate layers",
-                                *difference);
-      }
-      if (witness == nullptr || witness->tactic.is_fallback() || heard == kMostWitnesses) break;
-    }
-    if (heard == 0) return option.checked = true;  // It is the only one that runs.
-    option.result.rejected = objection;
-    log_line(Severity::warning, "layer {} ({}): the tactic {} is rejected: {}",
-             quote(region_.layer), region_.summary(), option.tactic.name, objection);
-    return false;
-  }
-
-  Tuner& tuner_;
-  Region& region_;
-  Rig rig_;
-  std::map<const Option*, Entrant> entrants_;
-  std::map<const Option*, Tensor> samples_;
-};
 
 Tuner::Tuner(RegionTable& regions, runtime::WeightStore& weights, const Tuning& options)
     : regions_(regions),
       options_(options),
       bench_(weights, regions.threads()),
       fixed_tactic_(fixed_tactic()),
-      cache_(fixed_tactic_ ? std::filesystem::path() : options.timing_cache,
-             {runtime::fingerprint(regions.device()), regions.flags(),
-              regions.device().shares_host_memory() ? regions.threads() : 0}) {}
-
-double Tuner::close_call() const { return options_.effort > 2 ? 1.25 : 1.1; }
-
-std::chrono::steady_clock::time_point Tuner::close_calls_deadline() const {
-  constexpr int kSeconds[] = {0, 0, 5, 30};
-  return std::chrono::steady_clock::now() + std::chrono::seconds(kSeconds[options_.effort]);
+      knowledge_(regions, options, fixed_tactic_.has_value()),
+      deadline_(deadline_after(options.time_limit)) {
+  if (fixed_tactic_ && options.require_cache) {
+    fail(ErrorCode::invalid_argument,
+         "the timing cache is required, but fixed_tactic sets it aside");
+  }
 }
-
-void Tuner::sign(plan::Plan& /*plan*/) { cache_.save(); }
 
 void Tuner::report(std::string_view stage, size_t done, size_t total) const {
   if (options_.progress && !options_.progress({stage, done, total})) {
@@ -226,8 +65,59 @@ void Tuner::report(std::string_view stage, size_t done, size_t total) const {
   }
 }
 
+bool Tuner::ran_out_of_memory(const Region& region) const {
+  auto is_over = [&](const Option& option) {
+    return options_.memory_limit > 0 && option.result.workspace > options_.memory_limit;
+  };
+  return short_of_memory_.contains(&region) ||
+         std::any_of(region.options.begin(), region.options.end(), is_over);
+}
+
+int Tuner::effort() const { return Clock::now() < deadline_ ? effort_ : 0; }
+
+double Tuner::close_call() const { return options_.effort > 2 ? 1.25 : 1.1; }
+
+Clock::time_point Tuner::close_calls_deadline() const {
+  constexpr int kSeconds[] = {0, 0, 5, 30};
+  return std::min(deadline_, Clock::now() + std::chrono::seconds(kSeconds[options_.effort]));
+}
+
+std::optional<uint64_t> Tuner::most_workspace() const {
+  std::optional<uint64_t> most = regions_.layers().constraints().workspace;
+  uint64_t limit = options_.memory_limit;
+  return limit > 0 ? std::min(limit, most.value_or(limit)) : most;
+}
+
+uint64_t Tuner::workspace_at(const Option& option, const ir::Ints& symbols) {
+  return device::Prepared(*option.kernel, bench_.stream, symbols).workspace();
+}
+
+bool Tuner::fits(Option& option, uint64_t workspace) const {
+  uint64_t most = most_workspace().value_or(workspace);
+  if (workspace <= most) return true;
+  option.bar(Option::Bar::unsuited,
+             fmt::format("its workspace of {} is above the {} of {}", device::bytes_text(workspace),
+                         most == regions_.layers().constraints().workspace ? "cap" : "memory limit",
+                         device::bytes_text(most)));
+  return false;
+}
+
+bool Tuner::fits_at_largest(const Region& region, Option& option) {
+  if (!regions_.layers().constraints().workspace) return true;
+  ir::Ints largest;
+  for (const ir::Symbol& symbol : region.graph.symbols->table) {
+    largest.push_back(symbol.upper < Dim::kUnbounded ? symbol.upper : symbol.typical);
+  }
+  try {
+    return largest.empty() || fits(option, workspace_at(option, largest));
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::device) throw;
+    return true;  // The largest sizes need not go together.
+  }
+}
+
 bool Tuner::attempt(const Region& region, Option& option, const std::function<void()>& work) {
-  if (!option.usable()) return false;
+  if (!option.result.rejected.empty()) return false;
   try {
     work();
     return true;
@@ -235,6 +125,9 @@ bool Tuner::attempt(const Region& region, Option& option, const std::function<vo
     option.result.rejected = *error.what() != '\0' ? error.what() : "it failed";
     log_line(Severity::debug, "layer {} ({}): the tactic {} is rejected: {}", quote(region.layer),
              region.summary(), option.tactic.name, error.what());
+    option.faulted = error.code() != ErrorCode::unsupported;
+    option.unlucky =
+        option.checked || error.code() == ErrorCode::out_of_memory || error.code() == ErrorCode::io;
     if (error.code() == ErrorCode::out_of_memory) {
       std::lock_guard lock(mutex_);
       short_of_memory_.insert(&region);
@@ -259,10 +152,26 @@ void Tuner::compile(const Region& region, Option& option) {
 }
 
 void Tuner::compile(const Jobs& jobs) {
+  // Copies of a region have the same code.
+  std::map<std::pair<std::string_view, std::string_view>, Option*> first;
+  Jobs distinct;
+  auto key = [](const auto& job) {
+    return decltype(first)::key_type(job.first->digest, job.second->tactic.name);
+  };
+  for (const auto& job : jobs) {
+    if (first.try_emplace(key(job), job.second).second && !job.second->code)
+      distinct.push_back(job);
+  }
+  bool optional = options_.time_limit > 0 && effort() > 0;
   run_in_parallel(
-      jobs.size(), config::build_threads(),
-      [&](size_t i) { compile(*jobs[i].first, *jobs[i].second); },
-      [&](size_t done) { report("compiling", done, jobs.size()); });
+      distinct.size(), config::build_threads(),
+      [&](size_t i) {
+        if (!optional || effort() > 0) compile(*distinct[i].first, *distinct[i].second);
+      },
+      [&](size_t done) { report("compiling", done, distinct.size()); });
+  for (const auto& job : jobs) {
+    if (!job.second->code) job.second->code = first.at(key(job))->code;
+  }
 }
 
 bool Tuner::load(const Region& region, Option& option) {
@@ -274,57 +183,41 @@ bool Tuner::load(const Region& region, Option& option) {
   });
 }
 
-bool Tuner::recall(Region& region) {
-  const TimingCache::Entry* entry = region.distrusts_cache ? nullptr : cache_.find(region.binary);
-  if (entry == nullptr) return false;
-  std::vector<Option> options = region.options;
-  Option* best = nullptr;
-  Option* preferred = nullptr;
-  for (Option& option : options) {
-    auto record = std::find_if(entry->records.begin(), entry->records.end(), [&](const auto& x) {
-      return x.result.tactic == option.tactic.name;
-    });
-    if (record == entry->records.end()) return false;
-    option.result = record->result;
-    option.checked = record->checked;
-    if (!option.usable() || !option.result.time_us) continue;
-    if (best == nullptr || faster(&option, best)) best = &option;
-    if (option.tactic.name == entry->preferred) preferred = &option;
+std::vector<Option*> Tuner::untimed(Region& region) const {
+  int breadth = knowledge_.stands(region) || options_.refits ? 0 : effort();
+  std::vector<Option*> wanted;
+  if (breadth == 0 && region.best() != nullptr) return wanted;
+  bool fallbacks = !region.has_more_than_fallbacks();
+  std::map<std::string_view, int> counts;
+  for (Option& option : region.options) {
+    if (!option.usable() || option.tactic.is_fallback() != fallbacks) continue;
+    if (breadth == 1 && ++counts[option.tactic.source] > kLikeliestFew) continue;
+    if (!option.result.time_us) wanted.push_back(&option);
+    if (breadth == 0) break;
   }
-  if (preferred != nullptr) best = preferred;
-  if (best == nullptr) {
-    // That nothing works is worth knowing only of a joined region, which has its parts.
-    auto usable = [](const Option& option) { return option.usable(); };
-    if (region.parts.empty() || std::any_of(options.begin(), options.end(), usable)) return false;
-  } else if (!best->checked ||
-             (options_.memory_limit > 0 && best->result.workspace > options_.memory_limit)) {
-    return false;
-  }
-  region.winner = best == nullptr ? -1 : static_cast<int>(best - options.data());
-  region.options = std::move(options);
-  return region.from_cache = region.tuned = true;
+  return wanted;
 }
 
-void Tuner::remember(const Region& region) {
-  if (short_of_memory_.contains(&region)) return;
-  TimingCache::Entry entry{region.summary(), {}, {}};
-  for (const Option& option : region.options) {
-    entry.records.push_back({option.result, option.checked});
-    // An earlier option of the same time would be taken for the winner too.
-    bool earlier = &option - region.options.data() < region.winner;
-    if (region.winner >= 0 && option.usable() && option.result.time_us &&
-        (earlier ? option.result.time_us <= region.cost()
-                 : option.result.time_us < region.cost())) {
-      entry.preferred = region.options[region.winner].tactic.name;
-    }
-  }
-  cache_.put(region.binary, std::move(entry));
+bool Tuner::decide(Region& region) const {
+  if (!untimed(region).empty()) return false;
+  Option* best = region.best();
+  if (best != nullptr && !best->checked && !Contest::witnesses(region, *best).empty()) return false;
+  region.winner = best == nullptr ? -1 : static_cast<int>(best - region.options.data());
+  return region.tuned = true;
+}
+
+void Tuner::remember(Region& region) {
+  const Option* winner = &region.options[region.winner];
+  region.preferred = winner == region.ranked().at(0) ? "" : winner->tactic.name;
+  knowledge_.keep(region);
 }
 
 /// From the fixed tactic on; or else from the fallback, which needs no check.
 std::vector<int> Tuner::order_without_contest(const Region& region) const {
-  std::vector<int> order(region.options.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int> order;
+  for (int i = 0; i < std::ssize(region.options); ++i) {
+    if (region.options[i].barred == Option::Bar::none) order.push_back(i);
+  }
   if (fixed_tactic_) {
     auto first = order.begin() + static_cast<int>(std::min(*fixed_tactic_, order.size() - 1));
     std::rotate(order.begin(), first, order.end());
@@ -336,6 +229,7 @@ std::vector<int> Tuner::order_without_contest(const Region& region) const {
 }
 
 void Tuner::take_first_that_works(Region& region) {
+  region.tuned = true;
   for (int index : order_without_contest(region)) {
     if (region.winner >= 0) break;
     if (!load(region, region.options[index])) continue;
@@ -344,66 +238,192 @@ void Tuner::take_first_that_works(Region& region) {
   }
 }
 
-void Tuner::tune(const std::set<int>& ids) {
-  std::vector<Region*> cold;
-  std::vector<const Region*> timed;
-  std::set<int> parts;
-  Jobs jobs;
+void Tuner::refuse_to_time(Region& region) const {
+  std::string what = fmt::format(
+      "{} in layer {} ({})",
+      join(untimed(region), ", ", [](const Option* option) { return option->tactic.name; }),
+      quote(region.layer), region.summary());
+  throw Error(
+      ErrorCode::invalid_argument,
+      options_.refits
+          ? fmt::format("the engine has no time for {}, and a refit times nothing; build "
+                        "the model anew",
+                        what)
+          : fmt::format("the timing cache {} is required, but has no time on {} for {}",
+                        quote(options_.timing_cache.string()), regions_.device().text(), what),
+      region.layer);
+}
+
+/// Of copies of one region only the first is given, as the others may learn enough from it.
+std::vector<Region*> Tuner::find_undecided(const std::set<int>& ids) {
+  std::vector<Region*> undecided;
+  std::set<std::string_view> digests;
   for (int id : ids) {
     Region& region = regions_[id];
-    if (region.tuned || !region.viable() || recall(region)) continue;
-    cold.push_back(&region);
-    bool runs = can_be_timed(region);
-    if (runs) timed.push_back(&region);
-    if (runs && !fixed_tactic_) {
-      for (Option& option : region.options) jobs.emplace_back(&region, &option);
-      for (const Part& part : region.parts) parts.insert(part.region);
-    } else {
-      jobs.emplace_back(&region, &region.options[order_without_contest(region)[0]]);
+    if (region.tuned || !region.viable()) continue;
+    if (!fixed_tactic_ && can_be_timed(region)) {
+      knowledge_.recall(region);
+      for (Option& option : region.options) fits(option, option.result.workspace);
+      if (decide(region)) continue;
+      bool may_time = !options_.require_cache && !options_.refits;
+      if (!may_time && !untimed(region).empty()) {
+        // A join is never needed, and a refit does without one that the engine did not try.
+        if (options_.require_cache || region.parts.empty()) refuse_to_time(region);
+        region.tuned = true;
+        continue;
+      }
     }
+    if (digests.insert(region.digest).second) undecided.push_back(&region);
   }
-  while (!load_winners(parts)) tune(parts);
-  if (cold.empty()) return;
-  compile(jobs);
+  return undecided;
+}
+
+/// What the region's contest is likely to run.
+void Tuner::add_jobs(Region& region, Jobs& jobs) const {
+  if (fixed_tactic_ || !can_be_timed(region)) {
+    jobs.emplace_back(&region, &region.options[order_without_contest(region)[0]]);
+    return;
+  }
+  std::vector<Option*> options = untimed(region);
+  if (options.empty()) options.push_back(region.best());
+  if (options[0] == nullptr) return;
+  std::vector<Option*> witnesses = Contest::witnesses(region, *options[0]);
+  if (!witnesses.empty() && witnesses[0] != nullptr) options.push_back(witnesses[0]);
+  for (Option* option : options) jobs.emplace_back(&region, option);
+}
+
+void Tuner::hold_contests(std::vector<Region*> regions, std::set<int>& ids) {
+  // Under a time limit the slowest go first, and nothing is compiled that may never be timed.
+  bool hurried = options_.time_limit > 0 && effort_ > 0;
+  Jobs jobs;
+  if (hurried) {
+    auto cost = [](Region* region) {
+      return region->best() != nullptr ? region->best()->result.time_us : std::nullopt;
+    };
+    std::stable_sort(regions.begin(), regions.end(),
+                     [&](Region* a, Region* b) { return cost(a) > cost(b); });
+  } else {
+    for (Region* region : regions) add_jobs(*region, jobs);
+    compile(jobs);
+  }
+  std::vector<const Region*> timed(regions.begin(), regions.end());
+  std::erase_if(timed, [](const Region* region) { return !can_be_timed(*region); });
+  if (timed.empty()) {
+    for (Region* region : regions) take_first_that_works(*region);
+    return;
+  }
   bench_.stock(timed);
-  for (size_t i = 0; i < cold.size(); ++i) {
-    report("timing", i, cold.size());
-    Region& region = *cold[i];
-    region.tuned = true;
+  for (size_t i = 0; i < regions.size(); ++i) {
+    report("timing", i, regions.size());
+    Region& region = *regions[i];
     auto lost = [&](const Part& part) { return regions_[part.region].winner < 0; };
-    if (std::any_of(region.parts.begin(), region.parts.end(), lost)) continue;
+    if (std::any_of(region.parts.begin(), region.parts.end(), lost)) {
+      region.tuned = true;
+      continue;
+    }
     if (fixed_tactic_ || !can_be_timed(region)) {
       take_first_that_works(region);
       continue;
     }
+    if (hurried) {
+      if (decide(region)) continue;
+      jobs.clear();
+      add_jobs(region, jobs);
+      compile(jobs);
+    }
     Contest(*this, region).run();
-    remember(region);
-    for (Option& option : region.options) {
-      if (option.checked) continue;
-      option.kernel.reset();
-      option.code.reset();
+    forgive_if_hopeless(region);
+    knowledge_.keep(region);
+    region.drop_losers();
+    for (int id : regions_.find(region.binary)) {
+      if (&regions_[id] == &region || !regions_[id].tuned) continue;
+      regions_[id].untune();
+      ids.insert(id);
     }
   }
-  report("timing", cold.size(), cold.size());
+  report("timing", regions.size(), regions.size());
+}
+
+void Tuner::settle(std::set<int> ids, int effort) {
+  while (true) {
+    effort_ = effort;
+    std::vector<Region*> undecided = find_undecided(ids);
+    if (undecided.empty()) break;
+    std::set<int> parts;
+    for (const Region* region : undecided) {
+      for (const Part& part : region->parts) parts.insert(part.region);
+    }
+    while (!load_winners(parts)) tune(parts);
+    effort_ = effort;
+    hold_contests(std::move(undecided), ids);
+  }
+  effort_ = 0;
+}
+
+void Tuner::tune(const std::set<int>& ids) {
+  std::set<int> fresh = ids;
+  std::erase_if(fresh, [&](int id) { return regions_[id].tuned; });
+  // Each region has something that works before any time goes into bettering it.
+  if (options_.time_limit > 0 && !fixed_tactic_) {
+    settle(fresh, 0);
+    for (int id : fresh) regions_[id].untune();
+  }
+  settle(fresh, options_.effort);
+  if (Clock::now() >= deadline_ && !std::exchange(cut_short_, true)) {
+    log_line(Severity::warning, "the time limit of {} s has passed; taking the best found so far",
+             options_.time_limit);
+  }
+  if (options_.selector.select) {
+    consult_selector(options_.selector, regions_, ids);
+    settle(ids, options_.effort);
+  }
+  // The cache holds one preference for a region, which must serve whatever a layer is allowed.
+  for (int id : fresh) {
+    Region& region = regions_[id];
+    std::vector<int> copies = regions_.find(region.binary);
+    auto is_out = [](const Option& it) {
+      return it.barred != Option::Bar::none && it.result.time_us;
+    };
+    if (std::count_if(copies.begin(), copies.end(), [&](int it) { return regions_[it].tuned; }) >
+        1) {
+      for (int copy : copies) regions_[copy].from_cache = true;
+    } else if (std::any_of(region.options.begin(), region.options.end(), is_out)) {
+      region.from_cache = true;
+    }
+  }
 }
 
 bool Tuner::load_winners(const std::set<int>& ids) {
   Jobs jobs;
   for (int id : ids) {
     Region& region = regions_[id];
-    if (region.winner < 0 || region.options[region.winner].kernel) continue;
-    jobs.emplace_back(&region, &region.options[region.winner]);
+    if (region.winner >= 0) jobs.emplace_back(&region, &region.options[region.winner]);
   }
+  effort_ = 0;
   compile(jobs);
   bool all = true;
   for (auto [region, winner] : jobs) {
-    if (load(*region, *winner)) continue;
-    for (Option& option : region->options) option = {option.tactic, {option.tactic.name}};
-    region->winner = -1;
-    region->distrusts_cache = true;
-    all = region->tuned = region->from_cache = false;
+    if (load(*region, *winner) && fits_at_largest(*region, *winner)) continue;
+    winner->unlucky = !winner->result.rejected.empty();
+    region->untune();
+    all = false;
   }
   return all;
+}
+
+void Tuner::sign(plan::Plan& plan) {
+  const Layers& layers = regions_.layers();
+  for (const Rule* rule : layers.idle_pins()) {
+    std::string problem =
+        fmt::format("{} pins {}, but no layer that it is for has such a candidate", describe(*rule),
+                    quote(rule->tactic));
+    if (!layers.constraints().inherited) fail(ErrorCode::invalid_argument, "{}", problem);
+    log_line(Severity::warning, "{}", problem);
+  }
+  Record record = knowledge_.record();
+  explain_choices(plan, record, options_.selector, regions_);
+  plan.constraints = layers.constraints().text();
+  plan.record = record.text();
 }
 
 }  // namespace tempra::builder

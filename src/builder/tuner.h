@@ -3,34 +3,32 @@
 #include <chrono>
 #include <functional>
 
+#include "builder/knowledge.h"
 #include "builder/rig.h"
-#include "builder/timing_cache.h"
-#include "tempra/tempra.hpp"
 
 namespace tempra::builder {
 
-/// Finds each region's fastest tactic that gives the right answer.
+/// Finds each region's fastest tactic that is allowed and gives the right answer.
+///
+/// A winner follows from the times and checks that are known, and from nothing else. The device is
+/// used only to learn more, so a build that knows it all already makes the same plan.
 class Tuner {
  public:
   Tuner(RegionTable& regions, runtime::WeightStore& weights, const Tuning& options);
-  Tuner(const Tuner&) = delete;
-  Tuner& operator=(const Tuner&) = delete;
-  /// Keeps the times so far, even of a build that failed or was cancelled.
-  ~Tuner() { cache_.save(); }
 
-  /// Gives each region a winner, or rejects all of its options.
+  /// Gives each region a winner, or leaves it with no usable option.
   void tune(const std::set<int>& ids);
-  /// Compiles and loads the winners that came from the cache. False if one of them no longer
-  /// works: its region is then as yet untuned.
+  /// Compiles and loads the winners that are not yet. False if one of them turns out not to work
+  /// or to fit: its region is then as yet untuned.
   bool load_winners(const std::set<int>& ids);
-  /// Writes down the region's times and its winner.
-  void remember(const Region& region);
-  bool ran_out_of_memory(const Region& region) const { return short_of_memory_.contains(&region); }
+  /// Writes down the winner that the region was given in the whole graph.
+  void remember(Region& region);
+  bool ran_out_of_memory(const Region& region) const;
   /// Options that are within this factor of the winner's time are close calls.
   double close_call() const;
   /// When close calls that start now must be over.
   std::chrono::steady_clock::time_point close_calls_deadline() const;
-  /// Writes into the finished plan how it was tuned.
+  /// Writes into the finished plan how it was tuned, and tells the selector.
   void sign(plan::Plan& plan);
   /// Tells the caller, who may cancel.
   void report(std::string_view stage, size_t done, size_t total) const;
@@ -39,9 +37,27 @@ class Tuner {
   class Contest;
   using Jobs = std::vector<std::pair<Region*, Option*>>;
 
-  bool recall(Region& region);
+  /// 0 once the time limit has passed.
+  int effort() const;
+  /// The options whose times are still wanted.
+  std::vector<Option*> untimed(Region& region) const;
+  /// False if there is more to time or to check first.
+  bool decide(Region& region) const;
+  /// Decides the regions, and those that what is learned bears on.
+  void settle(std::set<int> ids, int effort);
+  std::vector<Region*> find_undecided(const std::set<int>& ids);
+  void hold_contests(std::vector<Region*> regions, std::set<int>& ids);
+  void add_jobs(Region& region, Jobs& jobs) const;
+  [[noreturn]] void refuse_to_time(Region& region) const;
   std::vector<int> order_without_contest(const Region& region) const;
   void take_first_that_works(Region& region);
+
+  std::optional<uint64_t> most_workspace() const;
+  uint64_t workspace_at(const Option& option, const ir::Ints& symbols);
+  /// Bars the option if that is more than it may have.
+  bool fits(Option& option, uint64_t workspace) const;
+  bool fits_at_largest(const Region& region, Option& option);
+
   void compile(const Jobs& jobs);
   void compile(const Region& region, Option& option);
   bool load(const Region& region, Option& option);
@@ -52,9 +68,12 @@ class Tuner {
   const Tuning& options_;
   Bench bench_;
   std::optional<size_t> fixed_tactic_;
-  TimingCache cache_;
+  Knowledge knowledge_;
+  std::chrono::steady_clock::time_point deadline_;
+  int effort_ = 0;
+  bool cut_short_ = false;
   std::mutex mutex_;
-  std::set<const Region*> short_of_memory_;  // Their results hold only under today's limits.
+  std::set<const Region*> short_of_memory_;
 };
 
 }  // namespace tempra::builder

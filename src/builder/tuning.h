@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "plan/plan.h"
 #include "tempra/tempra.hpp"
@@ -16,9 +15,11 @@ struct Tuning : LoadOptions {
 
   /// Which tactics are allowed. If null, the options alone say.
   std::shared_ptr<const Constraints> constraints;
-  /// Plans of the same model, whose times hold where the device and its libraries are the same.
-  std::vector<std::shared_ptr<const plan::Plan>> earlier;
-  /// The model has new weights: the earlier plans decide, and nothing is timed.
+  /// A plan of the same model, whose times hold where the device and its libraries are the same.
+  std::shared_ptr<const plan::Plan> earlier;
+  /// The earlier plan's choices stand, but for those that a changed library bears on.
+  bool keeps_choices = false;
+  /// The model has new weights: the earlier plan decides, and nothing is timed.
   bool refits = false;
 };
 

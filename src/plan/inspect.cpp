@@ -42,6 +42,13 @@ Json describe(const Step& layer, const Plan& plan, const Device& device) {
           {"tactic", kernel.tactic}, {"candidates", std::move(candidates)}};
 }
 
+Json describe_constraints(const Plan& plan) {
+  constexpr int kMostDepth = 8;
+  auto shallow = [](int depth, Json::parse_event_t, Json&) { return depth < kMostDepth; };
+  Json json = Json::parse(plan.constraints, shallow, false);
+  return json.is_object() ? json : Json::object();
+}
+
 Json describe_profiles(const ir::Graph& graph) {
   Json all = Json::array();
   for (int profile = 0; profile < graph.symbols->profile_count(); ++profile) {
@@ -95,7 +102,8 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
     report["plans"].push_back({{"kind", target.device.kind},
                                {"name", target.name},
                                {"architecture", target.architecture},
-                               {"libraries", target.libraries}});
+                               {"libraries", target.libraries},
+                               {"constraints", describe_constraints(*other)}});
   }
   for (const Step* layer : plan.layers(0))
     report["layers"].push_back(describe(*layer, plan, device));

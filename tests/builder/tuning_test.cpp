@@ -101,7 +101,7 @@ TEST_F(Tuning, AWarmCacheCompilesOnlyWinners) {
   offer({{"a", 2}, {"b", 1}, {"slow", 9, kFallback}});
   EXPECT_EQ(winner(), "b");
   std::string text = read_file(cache);
-  EXPECT_THAT(text, AllOf(HasSubstr("neg: float32[300,300]"), HasSubstr("fakelib 1")));
+  EXPECT_THAT(text, AllOf(HasSubstr("neg: float32[300,300]"), HasSubstr(R"("fakelib":"1")")));
   EXPECT_EQ(winner(), "b");
   EXPECT_EQ(fake.counts.compiles, 1);
   EXPECT_EQ(fake.counts.launches, 0);

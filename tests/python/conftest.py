@@ -44,6 +44,12 @@ def device(request):
     return _require(request.param)
 
 
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def target(request):
+    """The devices that have a choice of libraries and layouts."""
+    return _require(request.param)
+
+
 @pytest.fixture(scope="session", params=["cuda"])
 def cuda(request):
     """Puts "cuda" in the test's name, so that `-k cuda` selects every GPU test."""

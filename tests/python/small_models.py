@@ -54,6 +54,76 @@ def convnet():
     )
 
 
+def residual_network(seed=0):
+    """x[2, 3, 32, 32] -> y[2, 1], features. Wide enough for tensor cores; b4 has one element."""
+    shapes = {"w1": (64, 3, 3, 3), "w2": (64, 64, 1, 1), "w3": (64, 64, 3, 3), "w4": (1, 64)}
+    weights = {}
+    for index, (name, shape) in enumerate(shapes.items()):
+        scale = np.float32(np.prod(shape[1:]) ** -0.5)
+        weights[name] = random(*shape, seed=seed * 10 + index) * scale
+        weights[name.replace("w", "b")] = random(shape[0], seed=seed * 10 + index + 5) / 4
+    return model(
+        [
+            node("Conv", ["x", "w1", "b1"], ["a"], "stem", pads=[1, 1, 1, 1], strides=[2, 2]),
+            node("Relu", ["a"], ["b"]),
+            node("MaxPool", ["b"], ["c"], "pool", kernel_shape=[2, 2], strides=[2, 2]),
+            node("Conv", ["c", "w2", "b2"], ["d"], "pointwise"),
+            node("Relu", ["d"], ["e"]),
+            node("Conv", ["e", "w3", "b3"], ["f"], "spatial", pads=[1, 1, 1, 1]),
+            node("Add", ["c", "f"], ["g"]),
+            node("GlobalAveragePool", ["g"], ["features"], "mean"),
+            node("Flatten", ["features"], ["h"]),
+            node("Gemm", ["h", "w4", "b4"], ["i"], "head", transB=1),
+            node("Softplus", ["i"], ["y"]),
+        ],
+        [value("x", FLOAT, [2, 3, 32, 32])],
+        [value("y", FLOAT, [2, 1]), value("features", FLOAT, [2, 64, 1, 1])],
+        **weights,
+    )
+
+
+def transformer(seed=0, batch=2):
+    """x[batch, 64, 128] -> y of that shape: one block, with two heads."""
+    nodes, weights = [], {}
+
+    def add(operator, inputs, name, **attributes):
+        nodes.append(node(operator, inputs, [name], name, **attributes))
+        return name
+
+    def weight(*shape, scale):
+        name = f"w{len(weights)}"
+        weights[name] = random(*shape, seed=seed * 100 + len(weights)) * np.float32(scale)
+        return name
+
+    def linear(x, name, depth=128, width=128):
+        product = add("MatMul", [x, weight(depth, width, scale=depth**-0.5)], name)
+        return add("Add", [product, weight(width, scale=0.2)], f"{name}_bias")
+
+    def norm(x, name):
+        return add("LayerNormalization", [x, weight(128, scale=1), weight(128, scale=0.2)], name)
+
+    def heads(name, perm):
+        split = add("Reshape", [linear("x", name), "split"], f"{name}_split")
+        return add("Transpose", [split], f"{name}_heads", perm=perm)
+
+    scores = add("MatMul", [heads("q", [0, 2, 1, 3]), heads("k", [0, 2, 3, 1])], "scores")
+    shares = add("Softmax", [add("Mul", [scores, "eighth"], "scaled")], "softmax")
+    mixed = add("MatMul", [shares, heads("v", [0, 2, 1, 3])], "mix")
+    merged = add("Reshape", [add("Transpose", [mixed], "back", perm=[0, 2, 1, 3]), "merge"], "all")
+    middle = norm(add("Add", ["x", linear(merged, "out")], "skip"), "norm")
+    hidden = add("Relu", [linear(middle, "up", width=256)], "relu")
+    norm(add("Add", [middle, linear(hidden, "down", depth=256)], "skip_again"), "y")
+    return model(
+        nodes,
+        [value("x", FLOAT, [batch, 64, 128])],
+        [value("y", FLOAT, [batch, 64, 128])],
+        split=[0, 0, 2, 64],
+        merge=[0, 0, 128],
+        eighth=np.float32(0.125),
+        **weights,
+    )
+
+
 def identity(dtype, shape, name="x"):
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return model(

@@ -1,0 +1,152 @@
+#include "plans.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "builder/builder.h"
+#include "builder/record.h"
+#include "builder/refit.h"
+#include "device/registry.h"
+
+namespace tempra::api {
+namespace {
+
+enum class Fit { none, hardware, runs };
+
+Fit fit(const plan::Plan& plan, const plan::Fingerprint& here) {
+  if (!plan.target.same_hardware(here)) return Fit::none;
+  return builder::holds_under(plan, here.libraries) ? Fit::runs : Fit::hardware;
+}
+
+/// How well a plan suits a device: the more the better.
+auto suitability(const plan::Plan& plan, const device::Device& device) {
+  plan::Fingerprint here = runtime::fingerprint(device);
+  const plan::Fingerprint& target = plan.target;
+  bool near = target.same_hardware(here);
+  return std::tuple(fit(plan, here), near && target.name == here.name, target.runs_on(here),
+                    near && target.device == here.device);
+}
+
+Fit put_best_first(plan::EngineFile& file, const device::Device& device) {
+  auto& plans = file.plans;
+  auto best = std::max_element(plans.begin(), plans.end(), [&](const auto& a, const auto& b) {
+    return suitability(*a, device) < suitability(*b, device);
+  });
+  std::rotate(plans.begin(), best, best + 1);
+  return fit(*plans[0], runtime::fingerprint(device));
+}
+
+std::string targets(const plan::EngineFile& file) {
+  return join(file.plans, " and ", [](const auto& plan) { return plan->target.text(); });
+}
+
+Engine start(plan::EngineFile file, device::Device& device, const LoadOptions& options,
+             const std::string& name) {
+  return Engine(std::make_shared<Engine::Impl>(std::move(file), device, options, name));
+}
+
+Engine tune(plan::EngineFile file, device::Device& device, const builder::Tuning& tuning,
+            const std::string& name) {
+  auto plan = std::make_shared<plan::Plan>(builder::make_plan(file.model, device, tuning));
+  std::erase_if(file.plans, [&](const auto& other) {
+    return other->target.runs_on(plan->target) && other->target.name == plan->target.name;
+  });
+  file.plans.insert(file.plans.begin(), plan);
+  return start(std::move(file), device, tuning, name);
+}
+
+bool asks_for_others(const builder::Tuning& tuning) {
+  return tuning.selector.select || tuning.constraints->text() != tuning.earlier->constraints;
+}
+
+}  // namespace
+
+device::Device& device_for(const plan::EngineFile& file) {
+  device::Device* best = nullptr;
+  std::pair<int, decltype(suitability(*file.plans[0], *best))> best_score;
+  for (const auto& plan : file.plans) {
+    for (device::Device* device : device::list_devices(plan->target.device.kind)) {
+      std::pair score(device->info().rank, suitability(*plan, *device));
+      if (std::get<Fit>(score.second) == Fit::none || (best != nullptr && score <= best_score)) {
+        continue;
+      }
+      best = device;
+      best_score = score;
+    }
+  }
+  return best != nullptr ? *best : device::best_device();
+}
+
+builder::Tuning make_tuning(const LoadOptions& options, std::shared_ptr<const plan::Plan> earlier) {
+  builder::Tuning tuning(options);
+  tuning.constraints = std::make_shared<builder::Constraints>(
+      builder::Constraints::from(options, earlier ? earlier->constraints : ""));
+  tuning.earlier = std::move(earlier);
+  return tuning;
+}
+
+Engine start_or_retune(plan::EngineFile file, device::Device& device, const LoadOptions& options,
+                       const std::string& name) {
+  Fit found = put_best_first(file, device);
+  builder::Tuning tuning = make_tuning(options, file.plans[0]);
+  tuning.keeps_choices = !asks_for_others(tuning);
+  std::string problem;
+  if (found != Fit::runs) {
+    problem = fmt::format("{} has no plan for {}, only for {}", name,
+                          runtime::fingerprint(device).text(), targets(file));
+  } else if (!tuning.keeps_choices) {
+    problem = fmt::format("{} was tuned under other constraints on its tactics", name);
+  } else {
+    try {
+      return start(file, device, options, name);
+    } catch (const Error& error) {
+      // Another release of a back end may lack a tactic.
+      if (error.code() != ErrorCode::unsupported) throw;
+      problem = fmt::format("the plan of {} does not load: {}", name, error.what());
+    }
+  }
+  if (!options.retune) {
+    fail(ErrorCode::unsupported,
+         "{}, and retuning is off; `tempra build` adds a plan to an engine file", problem);
+  }
+  bool in_part = found != Fit::none && tuning.keeps_choices;
+  if (in_part)
+    tuning.effort = std::min(tuning.effort, builder::Record::read(*tuning.earlier).effort);
+  log_line(Severity::warning, "{}; tuning {} anew. Save it to keep the new plan", problem,
+           in_part ? "the layers that are affected" : "it");
+  return tune(std::move(file), device, tuning, name);
+}
+
+Engine add_plan(plan::EngineFile file, device::Device& device, const LoadOptions& options,
+                const std::string& name) {
+  put_best_first(file, device);
+  builder::Tuning tuning = make_tuning(options, file.plans[0]);
+  return tune(std::move(file), device, tuning, name);
+}
+
+Engine refit_plans(plan::EngineFile file, std::shared_ptr<const plan::Model> model,
+                   device::Device& device, const LoadOptions& options, const std::string& name) {
+  builder::require_same_architecture(*file.model, *model);
+  bool shares = builder::can_share_plans(*file.model, *model);
+  file.model = std::move(model);
+  if (shares) return start_or_retune(std::move(file), device, options, name);
+
+  const char* why = "the new weights change the engine's code";
+  if (put_best_first(file, device) == Fit::none) {
+    fail(ErrorCode::unsupported, "{}, so {} must be refitted on {}, not on {}", why, name,
+         targets(file), device.text());
+  }
+  builder::Tuning tuning = make_tuning(options, file.plans[0]);
+  tuning.keeps_choices = tuning.refits = true;
+  tuning.effort = builder::Record::read(*tuning.earlier).effort;
+  file.plans.erase(file.plans.begin());
+  if (!file.plans.empty()) {
+    log_line(Severity::warning, "{}, so the refitted engine has no plan for {}", why,
+             targets(file));
+  }
+  file.plans.clear();
+  return tune(std::move(file), device, tuning, name);
+}
+
+}  // namespace tempra::api

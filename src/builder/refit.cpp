@@ -1,0 +1,137 @@
+#include "builder/refit.h"
+
+#include "base/error.h"
+#include "builder/json_file.h"
+#include "ir/binary.h"
+
+namespace tempra::builder {
+namespace {
+
+using Shapes = std::map<std::string, ShapeRange>;
+
+Json write_shapes(const Shapes& shapes) {
+  Json json = Json::object();
+  for (const auto& [name, range] : shapes) {
+    json[name] = std::vector<ir::Ints>{range.min, range.opt, range.max};
+  }
+  return json;
+}
+
+Shapes read_shapes(const Json& json) {
+  Shapes shapes;
+  for (const auto& item : json.items()) {
+    shapes[item.key()] = {item.value().at(0), item.value().at(1), item.value().at(2)};
+  }
+  return shapes;
+}
+
+/// One input, node or output of a graph.
+struct Item {
+  std::string text;     ///< For people.
+  std::string details;  ///< What else must be equal.
+  std::string origin;
+};
+
+std::string text_of(const ir::Attribute& attribute) {
+  if (const auto* number = std::get_if<int64_t>(&attribute)) return std::to_string(*number);
+  if (const auto* number = std::get_if<double>(&attribute)) return fmt::format("{}", *number);
+  if (const auto* text = std::get_if<std::string>(&attribute)) return *text;
+  const auto* dims = std::get_if<Shape>(&attribute);
+  return dims == nullptr ? "" : join(*dims, ",", [](const Dim& dim) { return dim.text(); });
+}
+
+/// The graph in order, without its constants.
+void list_items(const ir::Graph& graph, std::vector<Item>& items) {
+  std::map<ir::ValueId, size_t> places;
+  auto define = [&](ir::ValueId value) { places.emplace(value, places.size()); };
+  auto place = [&](ir::ValueId value) {
+    return places.contains(value) ? std::to_string(places[value]) : "constant";
+  };
+  auto type = [&](ir::ValueId value) { return graph.type(value).text(); };
+  for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    define(graph.inputs[i]);
+    items.push_back(
+        {fmt::format("the input {} of {}", quote(graph.input_names[i]), type(graph.inputs[i]))});
+  }
+  for (const ir::Node& node : graph.nodes) {
+    if (node.op == ir::Op::constant) continue;
+    Item item{fmt::format("{} of {}", node.name(), join(node.inputs, ", ", type)),
+              join(node.inputs, ",", place) + join(node.outputs, ",", type),
+              node.origins.empty() ? "" : node.origins[0]};
+    for (const auto& [name, value] : node.attributes) {
+      if (const auto* body = std::get_if<ir::GraphPtr>(&value)) list_items(**body, items);
+      // A check's message names its node.
+      if (name != "message") item.details += fmt::format(" {}={}", name, text_of(value));
+    }
+    items.push_back(std::move(item));
+    for (ir::ValueId output : node.outputs) define(output);
+  }
+  for (size_t i = 0; i < graph.outputs.size(); ++i) {
+    items.push_back(
+        {fmt::format("the output {} of {}", quote(graph.output_names[i]), type(graph.outputs[i])),
+         place(graph.outputs[i])});
+  }
+  items.push_back({"no more outputs"});
+}
+
+std::string without_weights(const plan::Model& model) {
+  return ir::to_binary(model.graph, [&](const Tensor& tensor) -> std::optional<uint64_t> {
+    if (tensor.size() == 1) return std::nullopt;
+    return model.find_weight(tensor);
+  });
+}
+
+}  // namespace
+
+std::string write_origin(const BuildOptions& options) {
+  Json json = {{"precision", options.precision},
+               {"shapes", write_shapes(options.shapes)},
+               {"profiles", Json::array()}};
+  for (const Shapes& profile : options.profiles) json["profiles"].push_back(write_shapes(profile));
+  return to_text(json);
+}
+
+BuildOptions read_origin(const std::string& origin) {
+  try {
+    JsonFile file("the engine's origin", origin);
+    BuildOptions options;
+    options.precision = file.root().at("precision");
+    options.shapes = read_shapes(file.root().at("shapes"));
+    for (const Json& profile : file.root().at("profiles"))
+      options.profiles.push_back(read_shapes(profile));
+    return options;
+  } catch (const std::exception& error) {
+    fail(ErrorCode::invalid_engine, "the engine does not say how it was built: {}", error.what());
+  }
+}
+
+void require_same_architecture(const plan::Model& old, const plan::Model& fresh) {
+  std::vector<Item> expected;
+  std::vector<Item> found;
+  list_items(old.graph, expected);
+  list_items(fresh.graph, found);
+  for (size_t i = 0; i < std::min(expected.size(), found.size()); ++i) {
+    const Item& item = found[i];
+    if (item.text == expected[i].text && item.details == expected[i].details) continue;
+    throw Error(
+        ErrorCode::invalid_argument,
+        fmt::format(
+            "the model is of another architecture: where the engine has {}, it has "
+            "{}{}. Build it anew",
+            expected[i].text,
+            item.text == expected[i].text ? "one that is set up or connected otherwise" : item.text,
+            item.origin.empty() ? "" : " in node " + quote(item.origin)),
+        item.origin);
+  }
+}
+
+bool can_share_plans(const plan::Model& old, const plan::Model& fresh) {
+  auto alike = [](const plan::Weight& a, const plan::Weight& b) {
+    return a.tensor.dtype() == b.tensor.dtype() && a.tensor.shape() == b.tensor.shape();
+  };
+  return std::equal(old.weights.begin(), old.weights.end(), fresh.weights.begin(),
+                    fresh.weights.end(), alike) &&
+         without_weights(old) == without_weights(fresh);
+}
+
+}  // namespace tempra::builder
