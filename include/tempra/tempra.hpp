@@ -78,7 +78,7 @@ TEMPRA_API Engine build(std::span<const std::byte> model, const BuildOptions& op
 TEMPRA_API Engine load(const std::filesystem::path& engine, const LoadOptions& options = {});
 
 /// Opens an engine file with the weights of an ONNX model of the same architecture, in place of its
-/// own. The layers keep their tactics, and nothing is timed.
+/// own. The layers keep their tactics. Nothing is timed, unless the weights change a layer's form.
 TEMPRA_API Engine refit(const std::filesystem::path& engine, const std::filesystem::path& model,
                         const LoadOptions& options = {});
 TEMPRA_API Engine refit(const std::filesystem::path& engine, std::span<const std::byte> model,

@@ -183,8 +183,13 @@ def load(path: PathLike, *, retune: bool = True, **options: Unpack[Options]) -> 
 
 
 def refit(
-    path: PathLike, model: "PathLike | bytes | ModelProto", **options: Unpack[Options]
+    path: PathLike,
+    model: "PathLike | bytes | ModelProto",
+    *,
+    retune: bool = True,
+    **options: Unpack[Options],
 ) -> Engine:
-    """As `load`, with the weights of an ONNX model of the same architecture. Nothing is timed."""
+    """As `load`, with the weights of an ONNX model of the same architecture in place of its own."""
     core, callbacks = _options.make(options)
+    core.retune = _options.flag("retune", retune)
     return Engine(_core.refit(_options.path("path", path), _source(model), core, callbacks))

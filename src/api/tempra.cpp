@@ -64,6 +64,12 @@ bool is_engine_file(const std::filesystem::path& path) {
   return MappedFile::open(path)->bytes().starts_with(std::string_view("TEMPRA\0\0", 8));
 }
 
+std::shared_ptr<plan::Model> make_model(const ir::Graph& imported, const BuildOptions& options) {
+  std::shared_ptr<plan::Model> model = builder::optimize(imported, options.precision);
+  model->origin = builder::Origin{options, builder::architecture_of(imported)}.text();
+  return model;
+}
+
 Engine build_from_engine(const std::filesystem::path& path, const BuildOptions& given) {
   if (!given.precision.empty() || !given.shapes.empty() || !given.profiles.empty()) {
     fail(
@@ -84,7 +90,7 @@ Engine refit_engine(const std::filesystem::path& path,
   LoadOptions options = resolve(given);
   plan::EngineFile file = plan::load(path);
   device::Device& device = options.device.empty() ? api::device_for(file) : named_device(options);
-  BuildOptions origin = builder::read_origin(file.model->origin);
+  BuildOptions origin = builder::Origin::read(file.model->origin).options;
   ir::Graph graph;
   try {
     graph = import({origin.shapes, origin.profiles});
@@ -94,9 +100,8 @@ Engine refit_engine(const std::filesystem::path& path,
          "the model is of another architecture, as it does not take the shapes of {}: {}",
          name_of(path), error.what());
   }
-  std::shared_ptr<plan::Model> model = builder::optimize(graph, origin.precision);
+  std::shared_ptr<plan::Model> model = make_model(graph, origin);
   graph = {};
-  model->origin = file.model->origin;
   log_line(Severity::info, "refitting {} on {}", name_of(path), device.text());
   return api::refit_plans(std::move(file), std::move(model), device, options, name_of(path));
 }
@@ -110,8 +115,7 @@ std::shared_ptr<Engine::Impl> api::build_engine(const std::function<ir::Graph()>
   device::Device& device = named_device(options);
   BuildOptions origin = given;
   if (origin.precision.empty()) origin.precision = config::text("precision");
-  std::shared_ptr<plan::Model> model = builder::optimize(import(), origin.precision);
-  model->origin = builder::write_origin(origin);
+  std::shared_ptr<plan::Model> model = make_model(import(), origin);
   log_line(Severity::info, "building {} for {}", name, device.text());
   log_guesses(model->inputs());
   auto plan = std::make_shared<plan::Plan>(builder::make_plan(model, device, options));

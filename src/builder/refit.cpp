@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "builder/json_file.h"
 #include "ir/binary.h"
+#include "plan/checksum.h"
 
 namespace tempra::builder {
 namespace {
@@ -83,29 +84,37 @@ std::string without_weights(const plan::Model& model) {
 
 }  // namespace
 
-std::string write_origin(const BuildOptions& options) {
-  Json json = {{"precision", options.precision},
+std::string Origin::text() const {
+  Json json = {{"architecture", architecture},
+               {"precision", options.precision},
                {"shapes", write_shapes(options.shapes)},
                {"profiles", Json::array()}};
   for (const Shapes& profile : options.profiles) json["profiles"].push_back(write_shapes(profile));
   return to_text(json);
 }
 
-BuildOptions read_origin(const std::string& origin) {
+Origin Origin::read(const std::string& text) {
   try {
-    JsonFile file("the engine's origin", origin);
+    JsonFile file("the engine's origin", text);
     BuildOptions options;
     options.precision = file.root().at("precision");
     options.shapes = read_shapes(file.root().at("shapes"));
     for (const Json& profile : file.root().at("profiles"))
       options.profiles.push_back(read_shapes(profile));
-    return options;
+    return {options, file.root().at("architecture")};
   } catch (const std::exception& error) {
     fail(ErrorCode::invalid_engine, "the engine does not say how it was built: {}", error.what());
   }
 }
 
+std::string architecture_of(const ir::Graph& graph) {
+  std::vector<Item> items;
+  list_items(graph, items);
+  return plan::digest(join(items, "\n", [](const Item& item) { return item.text + item.details; }));
+}
+
 void require_same_architecture(const plan::Model& old, const plan::Model& fresh) {
+  if (Origin::read(old.origin).architecture == Origin::read(fresh.origin).architecture) return;
   std::vector<Item> expected;
   std::vector<Item> found;
   list_items(old.graph, expected);

@@ -6,11 +6,20 @@
 
 namespace tempra::builder {
 
-/// For `Model::origin`: the options that shape the graph.
-std::string write_origin(const BuildOptions& options);
-BuildOptions read_origin(const std::string& origin);
+/// How a graph was made. Its text is `Model::origin`.
+struct Origin {
+  static Origin read(const std::string& text);
+  std::string text() const;
 
-/// Fails, naming the first difference, unless the two differ in their constants alone.
+  BuildOptions options;      ///< Only the precision and the shapes are kept.
+  std::string architecture;  ///< `architecture_of` the graph as it was imported.
+};
+
+/// A digest of the graph without the values of its constants.
+std::string architecture_of(const ir::Graph& graph);
+
+/// Fails, naming the first difference, unless the two differ in their weights alone. Their graphs
+/// may differ all the same, as a bias of zeros, for one, is simplified away.
 void require_same_architecture(const plan::Model& old, const plan::Model& fresh);
 
 /// Whether the plans of one hold for the other as they are. They do not where a weight of one

@@ -184,7 +184,7 @@ bool Tuner::load(const Region& region, Option& option) {
 }
 
 std::vector<Option*> Tuner::untimed(Region& region) const {
-  int breadth = knowledge_.stands(region) || options_.refits ? 0 : effort();
+  int breadth = knowledge_.stands(region) ? 0 : effort();
   std::vector<Option*> wanted;
   if (breadth == 0 && region.best() != nullptr) return wanted;
   bool fallbacks = !region.has_more_than_fallbacks();
@@ -238,20 +238,28 @@ void Tuner::take_first_that_works(Region& region) {
   }
 }
 
-void Tuner::refuse_to_time(Region& region) const {
-  std::string what = fmt::format(
-      "{} in layer {} ({})",
-      join(untimed(region), ", ", [](const Option* option) { return option->tactic.name; }),
-      quote(region.layer), region.summary());
-  throw Error(
-      ErrorCode::invalid_argument,
-      options_.refits
-          ? fmt::format("the engine has no time for {}, and a refit times nothing; build "
-                        "the model anew",
-                        what)
-          : fmt::format("the timing cache {} is required, but has no time on {} for {}",
-                        quote(options_.timing_cache.string()), regions_.device().text(), what),
-      region.layer);
+void Tuner::note_miss(Region& region) {
+  auto what = [&] {
+    return fmt::format(
+        "{} in layer {} ({})",
+        join(untimed(region), ", ", [](const Option* option) { return option->tactic.name; }),
+        quote(region.layer), region.summary());
+  };
+  if (options_.require_cache) {
+    throw Error(
+        ErrorCode::invalid_argument,
+        fmt::format("the timing cache {} is required, but has no time on {} for {}",
+                    quote(options_.timing_cache.string()), regions_.device().text(), what()),
+        region.layer);
+  }
+  if (!options_.refits || std::exchange(missed_, true)) return;
+  std::string problem = fmt::format(
+      "the engine has no time for {}, as happens where a weight was all zeros or all ones in one "
+      "of the two models",
+      what());
+  if (!options_.retune)
+    throw Error(ErrorCode::invalid_argument, problem + ", and retuning is off", region.layer);
+  log_line(Severity::warning, "{}; tuning the layers that have changed", problem);
 }
 
 /// Of copies of one region only the first is given, as the others may learn enough from it.
@@ -265,13 +273,7 @@ std::vector<Region*> Tuner::find_undecided(const std::set<int>& ids) {
       knowledge_.recall(region);
       for (Option& option : region.options) fits(option, option.result.workspace);
       if (decide(region)) continue;
-      bool may_time = !options_.require_cache && !options_.refits;
-      if (!may_time && !untimed(region).empty()) {
-        // A join is never needed, and a refit does without one that the engine did not try.
-        if (options_.require_cache || region.parts.empty()) refuse_to_time(region);
-        region.tuned = true;
-        continue;
-      }
+      if (!untimed(region).empty()) note_miss(region);
     }
     if (digests.insert(region.digest).second) undecided.push_back(&region);
   }

@@ -48,7 +48,8 @@ class Tuner {
   std::vector<Region*> find_undecided(const std::set<int>& ids);
   void hold_contests(std::vector<Region*> regions, std::set<int>& ids);
   void add_jobs(Region& region, Jobs& jobs) const;
-  [[noreturn]] void refuse_to_time(Region& region) const;
+  /// Fails or warns, where the caller expects nothing to be timed.
+  void note_miss(Region& region);
   std::vector<int> order_without_contest(const Region& region) const;
   void take_first_that_works(Region& region);
 
@@ -72,6 +73,7 @@ class Tuner {
   std::chrono::steady_clock::time_point deadline_;
   int effort_ = 0;
   bool cut_short_ = false;
+  bool missed_ = false;
   std::mutex mutex_;
   std::set<const Region*> short_of_memory_;
 };

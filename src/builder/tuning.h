@@ -19,7 +19,7 @@ struct Tuning : LoadOptions {
   std::shared_ptr<const plan::Plan> earlier;
   /// The earlier plan's choices stand, but for those that a changed library bears on.
   bool keeps_choices = false;
-  /// The model has new weights: the earlier plan decides, and nothing is timed.
+  /// The model has new weights, so the earlier plan's times hold whatever its scalars were.
   bool refits = false;
 };
 

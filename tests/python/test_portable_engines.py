@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import small_models
 from oracle import Oracle
@@ -156,6 +157,22 @@ def test_a_refit_keeps_the_plans_of_absent_devices(tmp_path):
     command("build", path, "--device", "fake", "--effort", 0, "-o", path, **fake)
     tempra.refit(path, new.path, device="cpu", progress=forbid_timing).save(path)
     assert "on fake" in run(new, path, "fp32", "--no-retune", **fake)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_untrained_engine_takes_trained_weights(kind, tmp_path, capfd):
+    untrained, trained = Case(kind, tmp_path), Case(kind, tmp_path, seed=1)
+    norms = [node for node in untrained.model.graph.node if node.op_type == "LayerNormalization"]
+    for weight in untrained.model.graph.initializer:
+        if len(weight.dims) == 1 and weight.data_type == onnx.TensorProto.FLOAT:
+            is_gain = any(weight.name == node.input[1] for node in norms)
+            weight.raw_data = np.full(weight.dims, is_gain, np.float32).tobytes()
+    tempra.build(untrained.model, device="cpu").save(tmp_path / "m.tempra")
+    with pytest.raises(tempra.InvalidArgumentError, match="all zeros"):
+        tempra.refit(tmp_path / "m.tempra", trained.path, retune=False)
+    engine = tempra.refit(tmp_path / "m.tempra", trained.path)
+    assert capfd.readouterr().err.count("tuning the layers that have changed") == 1
+    trained.check(engine.run(trained.inputs), "fp32")
 
 
 def test_another_architecture_is_refused(tmp_path):

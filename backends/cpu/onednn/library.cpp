@@ -90,7 +90,14 @@ void check(dnnl_status_t status, const char* doing) {
 }  // namespace onednn
 
 std::string describe_onednn() {
-  if (onednn::find_file().empty()) return {};
+  std::filesystem::path path = onednn::find_file();
+  if (path.empty()) return {};
+  // Loading it just to ask would slow every start. An installed one has its version in its name,
+  // and a copy that lies beside the plugin is the one that the plugin was built with.
+  std::error_code ignored;
+  std::string name = std::filesystem::canonical(path, ignored).filename();
+  size_t version = name.find(fmt::format(".so.{}.", DNNL_VERSION_MAJOR));
+  if (version != std::string::npos) return fmt::format("oneDNN {}\n", name.substr(version + 4));
   return fmt::format("oneDNN {}.{}\n", DNNL_VERSION_MAJOR, DNNL_VERSION_MINOR);
 }
 
