@@ -244,7 +244,7 @@ def test_a_selectors_mistakes_reach_the_caller(mlp_file):
 
 
 def test_libraries_and_workspace_can_be_withheld(case, build):
-    engine = build(case, tactic_sources="own", workspace="1M")
+    engine = build(case, tactic_sources="own", workspace="1M", threads=1)
     for layer in engine.inspect()["layers"]:
         assert not layer["tactic"].startswith(("cudnn", "cublas", "onednn"))
         chosen = next(it for it in layer["candidates"] if it["tactic"] == layer["tactic"])
