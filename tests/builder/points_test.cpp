@@ -316,6 +316,24 @@ TEST_F(Points, ProfilesHaveTheirOwnBoundsAndTheNarrowestWins) {
   }
 }
 
+TEST_F(Points, AProfileWhoseBoundsBreakADeadBranchKeepsTheModels) {
+  // With 1 row, the first branch has a size of -1.
+  Built built = build(with_profiles(R"(symbol s0 "rows" 1 8 32 graph(%x: float32[s0,16]) {
+    %many = dims() values=[min(s0 - 1, 1)] shape=[]  %go = cast(%many) dtype="bool"
+    %y = if(%go, %x)
+      then=graph(%a: float32[s0,16]) {
+        %b = slice(%a) starts=[1,0] steps=[1,1] shape=[s0 - 2,16]
+        %c = reduce(%b) axes=[0] reduction="sum"  return %c }
+      else=graph(%a: float32[s0,16]) { %c = reduce(%a) axes=[0] reduction="max"  return %c }
+      : float32[1,16]
+    return %y })",
+                                    {{{"rows", 2, 8, 32}}, {{"rows", 1, 1, 1}}}));
+  EXPECT_EQ(built.plan().points[0].symbols.table[0].lower, 2);
+  EXPECT_EQ(built.plan().points[1].symbols.table[0].upper, 32);
+  expect_runs_right(built, {1});
+  expect_runs_right(built, {9});
+}
+
 TEST_F(Points, EachProfileHasItsLadder) {
   Built built = build(with_profiles(kRows, {{{"rows", 1, 8, 8}}, {{"rows", 12, 12, 32}}}));
   for (auto [rows, tile] : {std::pair(2, 2), {8, 8}, {12, 16}, {20, 64}}) {

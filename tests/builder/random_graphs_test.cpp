@@ -101,6 +101,10 @@ class RandomGraphs : public Harness {
     options.device = device;
     for (int seed = first_seed; seed < first_seed + 120 && !HasFailure(); ++seed) {
       ir::Graph graph = RandomGraph(seed).make();
+      if (seed % 5 < 2 && !graph.symbols->table.empty()) {
+        graph.symbols->profiles = {
+            {{"n", 2, 2, 3}}, {{"n", 0, 0, 0}}, {{"n", 1, 1, 1}}, {{"n", 4, 5, 5}}};
+      }
       SCOPED_TRACE(fmt::format("seed {}\n{}", seed, ir::to_text(graph)));
       testing::internal::CaptureStderr();
       plan::EngineFile file;

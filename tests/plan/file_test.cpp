@@ -19,7 +19,11 @@ class File : public Harness {
   }
 
   std::string saved() {
-    plan::save(build(kModel).file, path);
+    // Two points, and none of a ladder's times: the tests go through the file byte by byte.
+    options.effort = 0;
+    ir::Graph graph = ir::parse_text(kModel);
+    graph.symbols->profiles = {{{"rows", 1, 3, 4}}, {{"rows", 6, 7, 9}}};
+    plan::save(build(graph).file, path);
     return read_file(path);
   }
 
