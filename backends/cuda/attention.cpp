@@ -18,6 +18,9 @@ constexpr const char* kTilesSource =
 constexpr const char* kFloatSource =
 #include "float_attention.cu.inc"
     ;
+constexpr const char* kShortSource =
+#include "short_attention.cu.inc"
+    ;
 constexpr const char* kFlashSource =
 #include "flash_attention.cu.inc"
     ;
@@ -58,25 +61,34 @@ struct Sizes {
   }
 };
 
-enum class Kind { hopper, flash, plain };
+enum class Kind { hopper, flash, plain, brief };
 
 struct Tiling {
   Kind kind;
   int rows;
   int keys;
   int slabs = 1;  // Of 16 rows, for each warp.
+  int warps = 0;  // That share the keys, in the brief kind.
 
   bool hopper() const { return kind == Kind::hopper; }
   std::string name() const {
-    constexpr std::array kKinds = {"hopper", "flash", "float"};
+    constexpr std::array kKinds = {"hopper", "flash", "float", "short"};
     return fmt::format("attention.{}.{}x{}{}", kKinds[static_cast<int>(kind)], rows, keys,
-                       slabs > 1 ? ".tall" : "");
+                       warps > 0   ? fmt::format(".by{}", warps)
+                       : slabs > 1 ? ".tall"
+                                   : "");
   }
   bool one_tile(const Sizes& sizes) const { return sizes.keys.upper() <= keys; }
-  int threads() const { return !hopper() ? rows / slabs * 2 : rows == 64 ? 160 : rows * 2 + 128; }
+  int threads() const {
+    if (kind == Kind::brief) return warps * 32;
+    return !hopper() ? rows / slabs * 2 : rows == 64 ? 160 : rows * 2 + 128;
+  }
   int stages(const Sizes& sizes) const { return rows == 64 && one_tile(sizes) ? 1 : 2; }
 
   int shared_memory(const Sizes& sizes) const {
+    if (kind == Kind::brief) {
+      return warps * rows * static_cast<int>((sizes.value_depth.value() + 63) / 64 * 64 + 4) * 4;
+    }
     auto row_bytes = [&](const Dim& depth) {
       return static_cast<int>(hopper() ? (depth.value() + 63) / 64 * 128
                                        : (depth.value() * sizes.element + 31) / 32 * 32 + 16);
@@ -140,6 +152,9 @@ std::string source(const ir::Node& anchor, const Sizes& sizes, Tiling tiling,
       sizes.depth.value(), sizes.value_depth.value(), tiling.rows, tiling.keys,
       anchor.integer("causal"), anchor.integer("guard"), masked || !(anchor.real("scale") > 0));
   if (masked) text += mask_definitions(operands[4]);
+  if (tiling.kind == Kind::brief) {
+    return text + fmt::format("#define WARPS {}\n", tiling.warps) + kCommonSource + kShortSource;
+  }
   if (!tiling.hopper()) {
     return text + fmt::format("#define SLABS {}\n", tiling.slabs) + kCommonSource + kTilesSource +
            (tiling.kind == Kind::flash ? kFlashSource : kFloatSource);
@@ -251,6 +266,24 @@ std::vector<Tiling> hopper_tilings(const Sizes& sizes, bool masked) {
   return tilings;
 }
 
+/// Every 16 queries read all of the keys, which pays only while that leaves the GPU room.
+std::vector<Tiling> brief_tilings(const Target& target, const Sizes& sizes,
+                                  const ir::Ints& typical) {
+  int64_t items = (sizes.batches * sizes.heads * ceil_div(sizes.queries, 16)).evaluate(typical);
+  if (sizes.element != 2 || sizes.deepest() > 128 || items > int64_t{target.multiprocessors} * 6)
+    return {};
+  std::vector<Tiling> tilings;
+  for (int keys : {32, 16}) {
+    auto warps = static_cast<int>(
+        std::clamp<int64_t>((sizes.keys.evaluate(typical) + keys - 1) / keys, 1, 8));
+    if ((keys == 32 && sizes.deepest() > 64) ||
+        (!tilings.empty() && keys * warps <= tilings[0].keys * tilings[0].warps - 32))
+      continue;
+    tilings.push_back({Kind::brief, 16, keys, 1, warps});
+  }
+  return tilings;
+}
+
 Tactics list(const Target& target, const sdk::Region& region, const ir::Node& anchor) {
   DType dtype = region.graph.dtype(anchor.output());
   if (anchor.op != ir::Op::attention || target.capability < 80 || dtype == DType::float64)
@@ -262,6 +295,8 @@ Tactics list(const Target& target, const sdk::Region& region, const ir::Node& an
     tilings = hopper_tilings(sizes, anchor.inputs.size() == 4);
   for (Tiling tiling :
        suits_tensor_cores(region, dtype) ? flash_tilings(sizes) : plain_tilings(sizes))
+    tilings.push_back(tiling);
+  for (Tiling tiling : brief_tilings(target, sizes, region.graph.symbols->typical()))
     tilings.push_back(tiling);
   Tactics tactics;
   for (Tiling tiling : tilings) {
