@@ -270,8 +270,7 @@ std::vector<Tiling> hopper_tilings(const Sizes& sizes, bool masked) {
 std::vector<Tiling> brief_tilings(const Target& target, const Sizes& sizes,
                                   const ir::Ints& typical) {
   int64_t items = (sizes.batches * sizes.heads * ceil_div(sizes.queries, 16)).evaluate(typical);
-  if (sizes.element != 2 || sizes.deepest() > 128 || items > int64_t{target.multiprocessors} * 6)
-    return {};
+  if (sizes.element != 2 || sizes.deepest() > 128 || items > target.multiprocessors) return {};
   std::vector<Tiling> tilings;
   for (int keys : {32, 16}) {
     auto warps = static_cast<int>(

@@ -5,13 +5,14 @@
 #include "base/error.h"
 #include "cuda/epilogue.h"
 #include "cuda/own_kernels.h"
-#include "cuda/product.h"
 #include "cuda/tactics.h"
+#include "cuda/window.h"
 
 namespace tempra::cuda {
 namespace {
 
 constexpr const char* kSource =
+#include "add_rows.cuh.inc"
 #include "excite.cu.inc"
     ;
 
@@ -37,19 +38,6 @@ struct Tiling {
 
   int cluster(const Excitation& it) const { return (it.vectors() + groups - 1) / groups; }
 };
-
-/// The axes of a mean over pixels in the order (image, pixel..., channel).
-std::optional<ir::Ints> pooling_order(const ir::Graph& graph, const ir::Node& mean) {
-  if (mean.op != ir::Op::reduce || mean.reduction() != ir::Reduction::mean) return std::nullopt;
-  ir::Ints order = mean.ints("axes");
-  int rank = graph.type(mean.output()).rank();
-  if (std::ssize(order) != rank - 2 || order.empty() || order[0] == 0) return std::nullopt;
-  int64_t channel = 1;
-  while (std::count(order.begin(), order.end(), channel) > 0) ++channel;
-  order.insert(order.begin(), 0);
-  order.push_back(channel);
-  return order;
-}
 
 /// The last value after `anchor` that is still of its size, under any views.
 ir::ValueId find_gate(const ir::Graph& graph, const ir::Node& anchor) {

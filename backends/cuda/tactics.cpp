@@ -9,7 +9,7 @@ namespace {
 
 const Family* const kFamilies[] = {
     &kStem,   &kPooledStem, &kHopperProduct, &kHopperNormProduct, &kHopperChain,
-    &kExcite, &kAttention,  &kDepthwise,     &kCublasLt,
+    &kExcite, &kAttention,  &kDepthwise,     &kPooledDepthwise,   &kCublasLt,
 #ifdef TEMPRA_HAS_CUDNN
     &kCudnn,
 #endif

@@ -31,6 +31,7 @@ extern const Family kExcite;
 extern const Family kHopperChain;
 extern const Family kHopperNormProduct;
 extern const Family kHopperProduct;
+extern const Family kPooledDepthwise;
 extern const Family kPooledStem;
 extern const Family kStem;
 

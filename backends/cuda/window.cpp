@@ -1,5 +1,7 @@
 #include "cuda/window.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace tempra::cuda {
@@ -36,6 +38,18 @@ std::string Window::definitions() const {
 
 std::array<Dim, 2> spatial(const Shape& shape) {
   return {shape.size() == 4 ? shape[2] : 1, shape.back()};
+}
+
+std::optional<ir::Ints> pooling_order(const ir::Graph& graph, const ir::Node& mean) {
+  if (mean.op != ir::Op::reduce || mean.reduction() != ir::Reduction::mean) return std::nullopt;
+  ir::Ints order = mean.ints("axes");
+  int rank = graph.type(mean.output()).rank();
+  if (std::ssize(order) != rank - 2 || order.empty() || order[0] == 0) return std::nullopt;
+  int64_t channel = 1;
+  while (std::count(order.begin(), order.end(), channel) > 0) ++channel;
+  order.insert(order.begin(), 0);
+  order.push_back(channel);
+  return order;
 }
 
 sdk::View place_channels_last(Recipe& recipe, ir::ValueId image) {

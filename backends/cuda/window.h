@@ -29,6 +29,10 @@ struct Window {
 /// The height and width of an [n, c, ...] shape.
 std::array<Dim, 2> spatial(const Shape& shape);
 
+/// The axes of a mean over pixels in the order (image, pixel..., channel). Nothing for another
+/// node.
+std::optional<ir::Ints> pooling_order(const ir::Graph& graph, const ir::Node& mean);
+
 /// An image in dense channels-last memory that starts on 16 bytes, copied there if need be.
 sdk::View place_channels_last(Recipe& recipe, ir::ValueId image);
 

@@ -87,7 +87,9 @@ enum {
 
 typedef struct tempra_tactic {
   size_t struct_size;
-  const char* name;   /* Stable across runs and releases. */
+  /* Stable across runs and releases. For joined layers, "family+first+second" says that it is made
+   * from those tactics of the layers, in their order; Tempra times only the likeliest such. */
+  const char* name;
   const char* source; /* "own", "generated", or a library's name. */
   uint32_t flags;
 } tempra_tactic;

@@ -154,6 +154,27 @@ void add_excitations(Cases& cases) {
              "excite."));
 }
 
+void add_pooled_depthwise(Cases& cases) {
+  auto text = [](std::string_view image, int channels, int taps, int stride, bool stored) {
+    return fmt::format(
+        R"(graph(%x: $T[{0},{1}], %w "constant": $T[{1},1,{2},{2}], %b "constant": $T[{1},1,1]) {{
+      %t = transpose(%x) perm=[0,3,1,2]
+      %c = conv(%t, %w) strides=[{3},{3}] dilations=[1,1] before=[{4},{4}] after=[{4},{4}] groups={1}
+      %s = add(%c, %b)  %r = relu(%s)  %z = transpose(%r) perm=[0,2,3,1]
+      %y = reduce(%r) axes=[2,3] reduction="mean"  return %y{5} }})",
+        image, channels, taps, stride, taps / 2, stored ? ", %z" : "");
+  };
+  const char* family = "depthwise.pooled.";
+  add(cases, kUsual, joined("depthwise_pooled_72", text("1,57,55", 72, 5, 2, true), family));
+  add(cases, kHalves, joined("depthwise_pooled_6", text("3,2,3", 6, 3, 1, false), family));
+  add(cases, kHalf, joined("depthwise_pooled_488", text("33,14,13", 488, 3, 1, true), family));
+  Case any =
+      joined("depthwise_pooled_any_size",
+             "symbol s0 1 2 32  symbol s1 1 14 99 " + text("s0,s1,s1", 40, 3, 1, true), family);
+  any.sizes = {{1, 1}, {3, 67}};
+  add(cases, kHalf, any);
+}
+
 void add_stems(Cases& cases) {
   auto text = [](std::string_view image, int channels, int columns, std::string_view taps,
                  std::string_view sliding) {
@@ -200,6 +221,7 @@ void add_joined_cases(Cases& cases) {
   add_norms(cases);
   add_chains(cases);
   add_excitations(cases);
+  add_pooled_depthwise(cases);
   add_stems(cases);
 }
 

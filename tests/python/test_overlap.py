@@ -77,21 +77,22 @@ def test_the_callers_pinned_memory(scaler):
 
 
 def branches():
-    """Three blocks, each the sum of four paths of one or two convolutions."""
+    """Three blocks, each of four paths of two or three convolutions that are then concatenated."""
     nodes, weights, source = [], {}, "x"
     for block in range(3):
         ends = []
         for path in range(4):
             end = source
-            for step in range(1 + path // 2):
+            for step in range(2 + path // 2):
                 name, size = f"b{block}p{path}s{step}", 3 if (path + step) % 2 else 1
-                weights[f"{name}w"] = random(64, 64, size, size, seed=len(weights)) / (8 * size)
+                channels = (64 if step <= path // 2 else 16, 64)
+                weights[f"{name}w"] = random(*channels, size, size, seed=len(weights)) / (8 * size)
                 nodes.append(node("Conv", [end, f"{name}w"], [f"{name}c"], pads=[size // 2] * 4))
                 nodes.append(node("Tanh", [f"{name}c"], [name]))
                 end = name
             ends.append(end)
         source = f"b{block}"
-        nodes.append(node("Sum", ends, [source]))
+        nodes.append(node("Concat", ends, [source], axis=1))
     shape = [1, 64, 14, 14]
     return model(nodes, [value("x", FLOAT, shape)], [value(source, FLOAT, shape)], **weights)
 

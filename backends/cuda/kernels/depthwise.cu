@@ -4,6 +4,9 @@
 // neighbouring channels. It keeps its weights in registers, loaded before the wait for the kernel
 // ahead, and reads each pixel under its patch once. Threads share nothing.
 //
+// With GROUPS, each channel's mean follows, through the epilogue `pooled`. A block then takes that
+// many threads' channels of one whole image.
+//
 // Defined by the caller: the names above, THREADS, CHANNELS, ELEMENT_BYTES, DECODE(bits), TAPS_,
 // STRIDE_, DILATION_ and PAD_ for H and W, and the epilogue.
 
@@ -29,22 +32,12 @@ FUNCTION constexpr bool is_read(int distance, int tile, int stride, int taps, in
   return false;
 }
 
-KERNEL(THREADS) run(const Vector* image, const Vector* __restrict__ weights, PARAMETERS) {
+// One patch of image n. It adds the patch's results to `totals`.
+FUNCTION void convolve(const Vector* image, const Vector (&taps)[TAPS_H][TAPS_W], idx n, idx patch,
+                       int group, float (&totals)[LANES], PARAMETERS) {
   SIZES;  // batches, height, width, result_height, result_width
-  const idx across = (result_width + TILE_W - 1) / TILE_W,
-            down = (result_height + TILE_H - 1) / TILE_H;
-  const idx thread = (idx)blockIdx.x * THREADS + threadIdx.x, patch = thread / kGroups;
-  const int group = thread % kGroups;
-  const idx first_w = patch % across * TILE_W, first_h = patch / across % down * TILE_H;
-  const idx n = patch / across / down;
-
-  Vector taps[TAPS_H][TAPS_W];
-  UNROLL for (int t = 0; t < TAPS_H * TAPS_W; ++t) taps[t / TAPS_W][t % TAPS_W] =
-      weights[t * kGroups + group];
-  RELEASE_NEXT();
-  AWAIT_INPUTS();
-  if (n >= batches) return;
-
+  const idx across = (result_width + TILE_W - 1) / TILE_W;
+  const idx first_w = patch % across * TILE_W, first_h = patch / across * TILE_H;
   auto row_of = [&](int i, int j) {
     return (n * result_height + min(first_h + i, result_height - 1)) * result_width +
            min(first_w + j, result_width - 1);
@@ -83,6 +76,44 @@ KERNEL(THREADS) run(const Vector* image, const Vector* __restrict__ weights, PAR
     const int i = t / TILE_W, j = t % TILE_W;
     if (first_h + i < result_height && first_w + j < result_width) {
       finish(sums[i][j], fetched[i][j], row_of(i, j), group * LANES, ARGUMENTS);
+      UNROLL for (int l = 0; l < LANES; ++l) totals[l] += sums[i][j][l];
     }
   }
+}
+
+KERNEL(THREADS) run(const Vector* image, const Vector* __restrict__ weights, PARAMETERS) {
+  SIZES;
+  const idx patches =
+      (result_width + TILE_W - 1) / TILE_W * ((result_height + TILE_H - 1) / TILE_H);
+#ifdef GROUPS
+  constexpr int kSlices = (kGroups + GROUPS - 1) / GROUPS;
+  const int own = blockIdx.x % kSlices * GROUPS + threadIdx.x % GROUPS,
+            group = min(own, kGroups - 1);
+  const idx n = blockIdx.x / kSlices;
+#else
+  const idx thread = (idx)blockIdx.x * THREADS + threadIdx.x, patch = thread / kGroups;
+  const int group = thread % kGroups;
+  const idx n = patch / patches;
+#endif
+  Vector taps[TAPS_H][TAPS_W];
+  UNROLL for (int t = 0; t < TAPS_H * TAPS_W; ++t) {
+    taps[t / TAPS_W][t % TAPS_W] = weights[t * kGroups + group];
+  }
+  RELEASE_NEXT();
+  AWAIT_INPUTS();
+  float totals[LANES] = {};
+#ifdef GROUPS
+  pooled::Fetched fetched;
+  pooled::fetch(fetched, n, group * LANES, ARGUMENTS);
+  _Pragma("unroll 1") for (idx patch = threadIdx.x / GROUPS; own < kGroups && patch < patches;
+                           patch += THREADS / GROUPS) {
+    convolve(image, taps, n, patch, group, totals, ARGUMENTS);
+  }
+  add_rows(totals);
+  UNROLL for (int l = 0; l < LANES; ++l) totals[l] /= (float)(result_height * result_width);
+  if (threadIdx.x < GROUPS && own < kGroups)
+    pooled::finish(totals, fetched, n, group * LANES, ARGUMENTS);
+#else
+  if (n < batches) convolve(image, taps, n, patch % patches, group, totals, ARGUMENTS);
+#endif
 }

@@ -9,7 +9,7 @@
 // Defined by the caller: the names above, THREADS, CLUSTER, CHANNELS, HIDDEN, ELEMENT_BYTES,
 // DECODE(bits), SIZES, and the epilogues: `pooled`, `squeezed` (of one lane), `gate` and `scaled`.
 
-constexpr int kRows = THREADS / GROUPS, kWarps = THREADS / 32;
+constexpr int kRows = THREADS / GROUPS;
 constexpr int kUnits = (HIDDEN + kRows - 1) / kRows;
 constexpr int kVectors = CHANNELS / LANES;
 
@@ -20,24 +20,6 @@ struct alignas(16) Vector {
     return DECODE(words[l * ELEMENT_BYTES / 4] >> (l * ELEMENT_BYTES % 4 * 8));
   }
 };
-
-// Gives each thread the sums over all rows for its vector.
-FUNCTION void add_rows(float (&values)[LANES]) {
-  __shared__ __align__(16) float parts[kWarps][GROUPS * LANES], whole[GROUPS * LANES];
-  const int first = threadIdx.x % GROUPS * LANES;
-  UNROLL for (int l = 0; l < LANES; ++l) {
-    UNROLL for (int mask = GROUPS; mask < 32; mask *= 2) values[l] += SHUFFLE_XOR(values[l], mask);
-    if (threadIdx.x % 32 < GROUPS) parts[threadIdx.x / 32][first + l] = values[l];
-  }
-  BARRIER();
-  if (threadIdx.x < GROUPS * LANES) {
-    float sum = 0;
-    UNROLL for (int warp = 0; warp < kWarps; ++warp) sum += parts[warp][threadIdx.x];
-    whole[threadIdx.x] = sum;
-  }
-  BARRIER();
-  UNROLL for (int l = 0; l < LANES; ++l) values[l] = whole[first + l];
-}
 
 FUNCTION void store_in_block(float* place, int rank, float value, u64* inbox) {
 #if CLUSTER > 1
