@@ -135,7 +135,8 @@ class Joiner {
     }
     std::sort(blends.begin(), blends.end());
     for (size_t i = kMostBlends; i < blends.size(); ++i) {
-      blends[i].second->result.rejected = "it is made from tactics that were slower on their own";
+      blends[i].second->bar(Option::Bar::passed_over,
+                            "it is made from tactics that were slower on their own");
     }
   }
 
