@@ -266,8 +266,12 @@ void write(Recipe& recipe, const ir::Node& anchor, const std::string& name) {
   if (name != kAnySize) {
     std::string bytes = recipe.artifact([&] {
       for (const auto& found : candidates(recipe.target, problem)) {
-        if (name_of(found.algo) == name)
-          return std::string(reinterpret_cast<const char*>(&found), sizeof found);
+        if (name_of(found.algo) != name) continue;
+        // The other fields need not be set, and would make two builds' files differ.
+        cublasLtMatmulHeuristicResult_t kept{};
+        kept.algo = found.algo;
+        kept.workspaceSize = found.workspaceSize;
+        return std::string(reinterpret_cast<const char*>(&kept), sizeof kept);
       }
       fail(ErrorCode::unsupported, "cuBLASLt does not offer {}", name);
     });

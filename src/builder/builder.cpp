@@ -46,6 +46,7 @@ class Build {
     std::unique_ptr<runtime::Engine> holds_weights = settle();
     std::vector<LoadedPlan> plans;
     for (const Point& point : points_) plans.push_back(point.planner.finish());
+    for (const LoadedPlan& loaded : plans) tuner_.note_choices(loaded.plan);
     plan::Plan plan =
         combine_points(std::move(plans), symbols.profile_count(), work_, weights_, options_);
     tuner_.sign(plan);

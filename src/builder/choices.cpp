@@ -92,6 +92,25 @@ plan::Candidate explain(const Option& option, const Option& winner) {
   return candidate;
 }
 
+struct Chosen {
+  const Layer& layer;
+  const Layer::Form& form;
+  const Region& region;
+  const Option& winner;
+};
+
+Chosen find_chosen(const plan::Plan& plan, const plan::Step& step, RegionTable& regions) {
+  const plan::Kernel& kernel = plan.kernels[step.kernel];
+  for (int id : regions.find(kernel.region)) {
+    const Region& region = regions[id];
+    auto [layer, form] = regions.layers().find(step.name, id);
+    if (layer == nullptr || region.winner < 0) continue;
+    const Option& winner = region.options[region.winner];
+    if (winner.tactic.name == kernel.tactic) return {*layer, *form, region, winner};
+  }
+  fail(ErrorCode::internal, "layer {} was planned without the policy's say", quote(step.name));
+}
+
 }  // namespace
 
 void consult_selector(const TacticSelector& selector, RegionTable& regions,
@@ -101,34 +120,30 @@ void consult_selector(const TacticSelector& selector, RegionTable& regions,
   }
 }
 
-void explain_choices(plan::Plan& plan, Record& record, const TacticSelector& selector,
-                     RegionTable& regions) {
+void record_choices(const plan::Plan& plan, RegionTable& regions,
+                    std::vector<Record::Choice>& choices) {
+  for (const plan::Step* step : plan.layers()) {
+    auto [layer, form, region, winner] = find_chosen(plan, *step, regions);
+    const device::Tactic& tactic = winner.tactic;
+    choices.push_back({literal(layer.name), region.digest, tactic.name, tactic.source, form.last});
+    // Only parts that are laid out as they were give the same joined layer again.
+    for (size_t i = 0; i < layer.parts.size(); ++i) {
+      const Layer::Form& inner = *layer.part_forms[i];
+      choices.push_back({literal(layer.parts[i]->name), regions[inner.region].digest, "",
+                         tactic.source, inner.last});
+    }
+  }
+}
+
+void explain_choices(plan::Plan& plan, const TacticSelector& selector, RegionTable& regions) {
   std::vector<TacticChoice> choices;
   for (const plan::Step* step : plan.layers()) {
-    plan::Kernel& kernel = plan.kernels[step->kernel];
-    for (int id : regions.find(kernel.region)) {
-      const Region& region = regions[id];
-      auto [layer, form] = regions.layers().find(step->name, id);
-      if (layer == nullptr || region.winner < 0) continue;
-      const Option& winner = region.options[region.winner];
-      if (winner.tactic.name != kernel.tactic) continue;
-      kernel.candidates.clear();
-      for (const Option& option : region.options) {
-        kernel.candidates.push_back(explain(option, winner));
-      }
-      record.choices.push_back({literal(layer->name), region.digest, winner.tactic.name,
-                                winner.tactic.source, form->last});
-      // Only parts that are laid out as they were give the same joined layer again.
-      for (size_t i = 0; i < layer->parts.size(); ++i) {
-        const Layer::Form& inner = *layer->part_forms[i];
-        record.choices.push_back({literal(layer->parts[i]->name), regions[inner.region].digest, "",
-                                  winner.tactic.source, inner.last});
-      }
-      if (selector.report) {
-        choices.push_back({describe(*layer, region, *form), describe(winner, region, *form)});
-      }
-      break;
-    }
+    auto [layer, form, region, winner] = find_chosen(plan, *step, regions);
+    std::vector<plan::Candidate>& candidates = plan.kernels[step->kernel].candidates;
+    candidates.clear();
+    for (const Option& option : region.options) candidates.push_back(explain(option, winner));
+    if (selector.report)
+      choices.push_back({describe(layer, region, form), describe(winner, region, form)});
   }
   if (selector.report) selector.report(choices);
 }

@@ -11,9 +11,10 @@ namespace tempra::builder {
 void consult_selector(const TacticSelector& selector, RegionTable& regions,
                       const std::set<int>& ids);
 
-/// Gives each candidate of the plan its time or its reason, adds the choices to `record`, and
-/// tells the selector.
-void explain_choices(plan::Plan& plan, Record& record, const TacticSelector& selector,
-                     RegionTable& regions);
+void record_choices(const plan::Plan& plan, RegionTable& regions,
+                    std::vector<Record::Choice>& choices);
+
+/// Gives each candidate of the plan its time or its reason, and tells the selector the choices.
+void explain_choices(plan::Plan& plan, const TacticSelector& selector, RegionTable& regions);
 
 }  // namespace tempra::builder

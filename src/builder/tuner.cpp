@@ -413,6 +413,8 @@ bool Tuner::load_winners(const std::set<int>& ids) {
   return all;
 }
 
+void Tuner::note_choices(const plan::Plan& point) { record_choices(point, regions_, choices_); }
+
 void Tuner::sign(plan::Plan& plan) {
   const Layers& layers = regions_.layers();
   for (const Rule* rule : layers.idle_pins()) {
@@ -423,7 +425,8 @@ void Tuner::sign(plan::Plan& plan) {
     log_line(Severity::warning, "{}", problem);
   }
   Record record = knowledge_.record();
-  explain_choices(plan, record, options_.selector, regions_);
+  record.choices = std::move(choices_);
+  explain_choices(plan, options_.selector, regions_);
   plan.constraints = layers.constraints().text();
   plan.record = record.text();
 }

@@ -28,6 +28,8 @@ class Tuner {
   double close_call() const;
   /// When close calls that start now must be over.
   std::chrono::steady_clock::time_point close_calls_deadline() const;
+  /// For each point, also one that will be left out: pins must lead to leaving it out again.
+  void note_choices(const plan::Plan& point);
   /// Writes into the finished plan how it was tuned, and tells the selector.
   void sign(plan::Plan& plan);
   /// Tells the caller, who may cancel.
@@ -74,6 +76,7 @@ class Tuner {
   int effort_ = 0;
   bool cut_short_ = false;
   bool missed_ = false;
+  std::vector<Record::Choice> choices_;
   std::mutex mutex_;
   std::set<const Region*> short_of_memory_;
 };

@@ -90,6 +90,22 @@ TEST_F(Rebuild, GivesTheSameBytesAndRunsNothing) {
   EXPECT_THAT(expect_same_bytes(kRanged), HasSubstr("slow"));
 }
 
+TEST_F(Rebuild, PinsHoldAtEachSizeThatWasTuned) {
+  options.timing_cache.clear();
+  auto offer_at = [&](double small_us, double large_us) {
+    fake.offer = [=](const ir::Graph& region) -> std::vector<Tactic> {
+      return {{"a", 10}, {"b", region.symbols->table.at(0).typical < 5 ? small_us : large_us}};
+    };
+  };
+  offer_at(5, 20);
+  Built built = build(kRanged);
+  std::string pins = builder::pinning_policy(built.file.plans);
+  EXPECT_THAT(pins, AllOf(HasSubstr(R"("pin":"a")"), HasSubstr(R"("pin":"b")")));
+  write_file(options.tactics = folder / "pins.json", pins);
+  offer_at(20, 5);
+  EXPECT_EQ(builder::pinning_policy(build(kRanged).file.plans), pins);
+}
+
 TEST_F(Rebuild, KnowsWhichLayersHadToBeCutUp) {
   fake.offer = [](const ir::Graph& region) -> std::vector<Tactic> {
     return {{.name = "a", .flaw = has(region, Op::softmax) ? Tactic::no_prepare : Tactic::none}};

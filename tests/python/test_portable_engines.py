@@ -146,7 +146,7 @@ def test_a_refit_times_nothing(target, kind, tmp_path):
     assert refitted.inspect()["layers"] == engine.inspect()["layers"]
     new.check(refitted.run(new.inputs), precision)
     refitted.save(tmp_path / "m.tempra")
-    command("build", tmp_path / "m.tempra", "--refit", old.path, "-o", tmp_path / "m.tempra")
+    tempra.refit(tmp_path / "m.tempra", old.path, retune=False).save(tmp_path / "m.tempra")
     old.check(tempra.load(tmp_path / "m.tempra", retune=False).run(old.inputs), precision)
 
 
@@ -155,7 +155,10 @@ def test_a_refit_keeps_the_plans_of_absent_devices(tmp_path):
     fake, path = require_fake(), tmp_path / "m.tempra"
     tempra.build(old.path, device="cpu", shapes={"x": "1x64x128:1x64x128:2x64x128"}).save(path)
     command("build", path, "--device", "fake", "--effort", 0, "-o", path, **fake)
-    tempra.refit(path, new.path, device="cpu", progress=forbid_timing).save(path)
+    assert (
+        "tuning"
+        not in command("build", path, "--refit", new.path, "-o", path, "--device=cpu").stderr
+    )
     assert "on fake" in run(new, path, "fp32", "--no-retune", **fake)
 
 

@@ -2,9 +2,13 @@
 
 import json
 import signal
+import subprocess
+import sys
+from hashlib import sha1
 
 import numpy as np
 import pytest
+import small_models
 from oracle import Oracle
 from tuning_support import (
     MODELS,
@@ -19,6 +23,13 @@ from tuning_support import (
 )
 
 import tempra
+
+REPEAT = """
+import hashlib, sys, numpy, tempra
+engine, inputs = tempra.load(sys.argv[1], retune=False), {"x": numpy.load(sys.argv[2])}
+for _ in range(50):
+    print(hashlib.sha1(b"".join(it.tobytes() for it in engine.run(inputs).values())).hexdigest())
+"""
 
 
 @pytest.fixture(params=MODELS)
@@ -36,8 +47,8 @@ def shared_cache(tmp_path_factory):
 def build(target, shared_cache):
     """Builds a case, and checks the engine's outputs."""
 
-    def run(case, **options):
-        precision = precision_for(target)
+    def run(case, precision=None, **options):
+        precision = precision or precision_for(target)
         options = {"timing_cache": shared_cache, "effort": 1, **options}
         engine = tempra.build(case.path, device=target, precision=precision, **options)
         case.check(engine.run(case.inputs), precision)
@@ -46,24 +57,26 @@ def build(target, shared_cache):
     return run
 
 
-def test_rebuilds_and_runs_give_the_same_bits(target, case, build, tmp_path):
+def test_rebuilds_and_runs_give_the_same_bits(target, case, tmp_path):
     cache, first, second = (tmp_path / name for name in ["times.json", "1.tempra", "2.tempra"])
-    engine = build(case, timing_cache=cache, deterministic=True, effort=2)
-    engine.save(first)
+    precision = precision_for(target)
+    flags = ["--device", target, "--precision", precision, "--deterministic"]
+    flags += ["--timing-cache", cache]
+    command("build", case.path, "-o", first, *flags)
     times = cache.read_bytes()
-    build(case, timing_cache=cache, deterministic=True, effort=2, progress=forbid_timing)
-    flags = f"--device {target} --precision {precision_for(target)} --deterministic".split()
-    flags += ["--timing-cache", cache, "--require-cache"]
+    flags.append("--require-cache")
     command("build", case.path, "-o", second, *flags, TEMPRA_CACHE_DIR=str(tmp_path / "empty"))
     assert_same_bytes(first, second)
     assert cache.read_bytes() == times
 
+    # In fresh processes, as this one may have other libraries loaded.
     np.save(tmp_path / "x.npy", case.inputs["x"])
+    script = [sys.executable, "-c", REPEAT, first, tmp_path / "x.npy"]
+    digests = subprocess.check_output(script, text=True).split()
     command("run", second, "-i", f"x={tmp_path / 'x.npy'}", "-o", tmp_path / "out.npz")
-    elsewhere = np.load(tmp_path / "out.npz")
-    for _ in range(20):
-        for name, output in engine.run(case.inputs).items():
-            assert output.tobytes() == elsewhere[name].tobytes()
+    outputs = np.load(tmp_path / "out.npz")
+    case.check(outputs, precision)
+    assert digests == [sha1(b"".join(it.tobytes() for it in outputs.values())).hexdigest()] * 50
 
 
 def test_a_ranged_engine_rebuilds_the_same(target, build, tmp_path):
@@ -175,7 +188,7 @@ def test_the_edges_of_a_version_range(target, build, tmp_path):
         ({"before": above}, True),
     ]:
         rule = {"ban": "*", "source": library, "library": library, **edges}
-        report = json.dumps(build(case, tactics=policy(tmp_path, rule)).inspect()["layers"])
+        report = json.dumps(build(case, "fp32", tactics=policy(tmp_path, rule)).inspect()["layers"])
         assert ("banned by rule 1" in report) == holds, edges
 
 
@@ -186,12 +199,14 @@ def test_a_banned_conversion_is_avoided(build, tmp_path):
         "layer": "stem",
         "layout": ["channels_last", "plain", "plain", "channels_last"],
     }
-    assert "x to channels-last" in dict(choices(build(case, tactics=policy(tmp_path, stem))))
+    assert "x to channels-last" in dict(
+        choices(build(case, "fp32", tactics=policy(tmp_path, stem)))
+    )
     ban = {"ban": "*", "layer": "* to channels-*"}
-    names = dict(choices(build(case, tactics=policy(tmp_path, ban))))
+    names = dict(choices(build(case, "fp32", tactics=policy(tmp_path, ban))))
     assert not [name for name in names if "to channels" in name]
     with pytest.raises(tempra.UnsupportedError, match=r"x to channels-last.*rule 2"):
-        build(case, tactics=policy(tmp_path, stem, ban))
+        build(case, "fp32", tactics=policy(tmp_path, stem, ban))
 
 
 def test_banning_every_candidate_names_the_layer_and_the_rule(build, tmp_path):
@@ -251,6 +266,19 @@ def test_libraries_and_workspace_can_be_withheld(case, build):
         assert chosen["workspace"] <= 2**20
     constraints = engine.inspect()["plans"][0]["constraints"]
     assert constraints == {"workspace": 2**20, "tactic_sources": "own"}
+
+
+def test_the_workspace_is_capped_at_the_top_of_a_range():
+    ends = ([small_models.value(name, small_models.FLOAT, [1, "n"])] for name in "xy")
+    model = small_models.model([small_models.node("Softmax", ["x"], ["y"])], *ends)
+
+    def layers(most, workspace):
+        shapes = {"x": f"1x1:1x64:1x{most}"}
+        engine = tempra.build(model, device="cpu", threads=1, shapes=shapes, workspace=workspace)
+        return len(choices(engine))
+
+    # The one kernel for a softmax keeps a whole row.
+    assert layers(128, "1M") == layers(2**20, None) == 1 < layers(2**20, "1M")
 
 
 def test_ctrl_c_keeps_what_was_timed(mlp_file, tmp_path):
