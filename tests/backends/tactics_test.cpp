@@ -1,9 +1,9 @@
 // Runs every tactic of every back end on every case, against the reference evaluator.
 //
 // Tests are named <kind>.<case>, as in --gtest_filter='cuda.conv_*'. BACKENDS_TACTIC=text keeps the
-// tactics with that text in their names, and BACKENDS_VERBOSE=1 prints each before it runs.
-// BACKENDS_RUNS=N makes N more runs of each own tactic, which must all give the same bits.
-// OpenCL takes a sample of the cases, and all of them under FULL_TESTS=1.
+// tactics with that text in their names or as their source, and BACKENDS_VERBOSE=1 prints each
+// before it runs. BACKENDS_RUNS=N makes N more runs of each own tactic, which must all give the
+// same bits. OpenCL takes a sample of the cases, and all of them under FULL_TESTS=1.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -53,7 +53,9 @@ class TacticsTest : public testing::Test {
     std::vector<Tactic> tactics = list();
     const char* only = std::getenv("BACKENDS_TACTIC");
     if (only != nullptr) {
-      std::erase_if(tactics, [&](auto& t) { return t.name.find(only) == std::string::npos; });
+      std::erase_if(tactics, [&](auto& t) {
+        return t.source != only && t.name.find(only) == std::string::npos;
+      });
     }
     compile(tactics);
 
