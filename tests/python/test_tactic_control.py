@@ -100,7 +100,9 @@ def sweep_tactics(make_engine, check, start=0, step=1):
             except AssertionError as error:
                 raise AssertionError(f"at fixed_tactic {index}: {choices(engine)}") from error
             ran |= {layer["tactic"] for layer in layers}
-            longest = max(longest, *(len(layer["candidates"]) for layer in layers))
+            for layer in layers:
+                reasons = [candidate["rejected"] or "" for candidate in layer["candidates"]]
+                longest = max(longest, sum("slower on their own" not in why for why in reasons))
             index += step
     finally:
         tempra.set_setting("fixed_tactic", "")
