@@ -12,6 +12,22 @@ bool names_part(const Rule& rule, const Layer& layer) {
                      [&](const Layer* part) { return matches(rule.layer, part->name); });
 }
 
+/// Whether the rule is for the joined layer itself.
+bool asks_to_join(const Rule& rule, const Layer& layer) {
+  return !layer.parts.empty() && !rule.layer.empty() && !names_part(rule, layer);
+}
+
+/// A ban also holds for what is made from its tactic, as "family+first+second" is.
+bool names_tactic(const Rule& rule, std::string_view name) {
+  if (matches(rule.tactic, name)) return true;
+  for (size_t plus = name.find('+'); !rule.pins && plus != std::string_view::npos;
+       plus = name.find('+')) {
+    name.remove_prefix(plus + 1);
+    if (matches(rule.tactic, name.substr(0, name.find('+')))) return true;
+  }
+  return false;
+}
+
 bool has_dtype(const ir::Graph& graph, DType dtype) {
   auto is_it = [&](ir::ValueId value) { return graph.dtype(value) == dtype; };
   return std::any_of(graph.inputs.begin(), graph.inputs.end(), is_it) ||
@@ -50,7 +66,7 @@ std::vector<const Rule*> Layers::rules_for(const Layer& layer) const {
 
 bool Layers::fits(const Rule& rule, const Layer::Form& form, const Option& option) const {
   bool any_last = std::find(form.last.begin(), form.last.end(), true) != form.last.end();
-  return matches(rule.tactic, option.tactic.name) &&
+  return names_tactic(rule, option.tactic.name) &&
          (rule.source.empty() || matches(rule.source, lower_case(option.tactic.source))) &&
          (rule.region.empty() || rule.region == regions_[form.region].digest) &&
          rule.any_last.value_or(any_last) == any_last &&
@@ -65,9 +81,6 @@ void Layers::judge(const Layer& layer, Layer::Form& form, const std::vector<cons
   bool changed = selects_;
   for (Option& option : options) {
     auto is_hit = [&](const Rule* rule) { return fits(*rule, form, option); };
-    auto asks_to_join = [&](const Rule* rule) {
-      return is_hit(rule) && !rule->layer.empty() && !names_part(*rule, layer);
-    };
     if (auto ban = std::find_if(bans.begin(), bans.end(), is_hit); ban != bans.end()) {
       option.bar(Option::Bar::banned, "it is banned by " + describe(**ban));
       changed = true;
@@ -75,7 +88,7 @@ void Layers::judge(const Layer& layer, Layer::Form& form, const std::vector<cons
       // Without the rules' numbers, so that layers that are pinned alike share a region.
       option.bar(Option::Bar::passed_over, "the policy pins another");
       changed = true;
-    } else if (!layer.parts.empty() && std::any_of(pins.begin(), pins.end(), asks_to_join)) {
+    } else if (!pins.empty() && asks_to_join(*pins[0], layer)) {
       changed = forced = true;
     }
   }
@@ -107,6 +120,9 @@ const Layer& Layers::admit(Layer layer) {
     (rule->pins ? pins : bans).push_back(rule);
     matched_.insert(rule);
   }
+  // Pins for a joined layer itself set aside those of its parts, which may allow more.
+  auto is_own = [&](const Rule* rule) { return asks_to_join(*rule, layer); };
+  if (std::any_of(pins.begin(), pins.end(), is_own)) std::erase_if(pins, std::not_fn(is_own));
   layer.pinned = !pins.empty() || std::any_of(layer.parts.begin(), layer.parts.end(),
                                               [](const Layer* part) { return part->pinned; });
   for (Layer::Form& form : layer.forms) judge(layer, form, bans, pins);

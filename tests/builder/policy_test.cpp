@@ -221,6 +221,27 @@ TEST_F(Policy, RulesForALayerHoldWhenItIsJoined) {
   EXPECT_EQ(tactics(), "one other one");
 }
 
+TEST_F(Policy, AJoinedTacticFollowsWhatItIsMadeFrom) {
+  options.device = "fake:1";
+  fake.offer = [](const ir::Graph& region) {
+    std::vector<Tactic> offered;
+    for (int i = 0; i < 3 && count(region, Op::matmul) == 1; ++i) {
+      offered.push_back({fmt::format("t{}", i), 10.0 + 5 * i});
+    }
+    // The slower the layers' own tactics, the faster the two together.
+    for (int i = 0; i < 9 && count(region, Op::matmul) == 2; ++i) {
+      offered.push_back(
+          {fmt::format("both+t{}+t{}", i / 3, i % 3), 18.0 - 2 * (i / 3) - 3 * (i % 3)});
+    }
+    return offered;
+  };
+  EXPECT_THAT(tactics(), HasSubstr("both+t0+t2")) << "both+t2+t2 is too unlikely to be timed";
+  set_rules({R"("ban": "t2")"});
+  EXPECT_THAT(tactics(), HasSubstr("both+t1+t1"));
+  set_rules({R"("pin": "both+t0+t0", "layer": "n1 .. n2")", R"("pin": "*", "layer": "n1")"});
+  EXPECT_EQ(tactics(), "both+t0+t0 t0");
+}
+
 TEST_F(Policy, WrittenPinsHoldAgainstOtherTimes) {
   auto pin = [&](const char* text) {
     std::string policy = builder::pinning_policy(build_named(text).file.plans);
