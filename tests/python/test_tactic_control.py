@@ -221,13 +221,13 @@ def test_banning_every_candidate_names_the_layer_and_the_rule(build, tmp_path):
 def test_a_selector_in_python(build, tmp_path):
     class LastTimed:
         def __init__(self):
-            self.allowed, self.told = {}, None
+            self.allowed, self.told = [], None
 
         def select(self, layer, candidates):
             if " .. " in layer.name:
                 return []
             timed = [candidate for candidate in candidates if candidate.time_us is not None]
-            self.allowed[layer.name] = timed[-1]
+            self.allowed.append((layer.name, timed[-1]))
             return timed[-1:]
 
         def report(self, told):
@@ -237,7 +237,7 @@ def test_a_selector_in_python(build, tmp_path):
     engine = build(Case("convolutional", tmp_path), selector=selector)
     assert [(layer.name, chosen.tactic) for layer, chosen in selector.told] == choices(engine)
     for layer, chosen in selector.told:
-        assert chosen == selector.allowed[layer.name]
+        assert (layer.name, chosen) in selector.allowed
     layer, chosen = next(choice for choice in selector.told if choice.layer.name == "spatial")
     assert "spatial" in layer.nodes
     assert (layer.outputs[0].shape, layer.outputs[0].strides) == ((2, 64, 8, 8), (4096, 64, 8, 1))
