@@ -77,7 +77,13 @@ TensorMap Context::run(const TensorMap& inputs, const Observer& observer) {
                [&](ValueId value) { return executor_.read(value, sizes); });
     };
   }
-  run_and_wait(request, observe);
+  try {
+    run_and_wait(request, observe);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::out_of_memory || !pipeline_) throw;
+    pipeline_.reset();  // Its buffers are idle.
+    return run(inputs, observer);
+  }
   TensorMap outputs;
   for (size_t i = 0; i < request.outputs.size(); ++i) {
     outputs.emplace(engine_->model().graph.output_names[i], std::move(request.outputs[i]));

@@ -26,6 +26,13 @@ size_t operand_count(const Request& request) {
   return request.inputs.size() + request.outputs.size();
 }
 
+bool overwrites_an_input(const Request& request) {
+  return std::any_of(request.inputs.begin(), request.inputs.end(), [&](const Tensor& input) {
+    return std::any_of(request.outputs.begin(), request.outputs.end(),
+                       [&](const Tensor& output) { return overlap(input, output); });
+  });
+}
+
 }  // namespace
 
 void Pipeline::Gate::wait_for(uint64_t count, bool spin) {
@@ -85,7 +92,7 @@ std::shared_future<void> Pipeline::post(Request request) {
 }
 
 void Pipeline::carry(Carrier& carrier, Request request, uint64_t number) {
-  std::vector<Tensor> replaced;
+  Replaced replaced;
   // A run that has failed still takes its turns.
   std::exception_ptr failure;
   auto attempt = [&](const auto& phase) {
@@ -105,7 +112,9 @@ void Pipeline::carry(Carrier& carrier, Request request, uint64_t number) {
 
   computed_.wait_for(number - 1, true);
   if (!failure) {
-    attempt([&] { compute_(request, carrier.uploads.empty() ? nullptr : &carrier.uploaded); });
+    attempt([&] {
+      if (!compute_in_line(carrier, request)) compute_alone(carrier, request, replaced);
+    });
   }
   computed_.advance();
   if (failure) attempt([&] { carrier.uploaded.wait(); });
@@ -153,30 +162,58 @@ void Pipeline::grow_buffers(Carrier& carrier, const Request& request) {
 }
 
 /// Puts tensors on the device in the place of the large host arrays, which move to `replaced`.
-void Pipeline::upload(Carrier& carrier, Request& request, std::vector<Tensor>& replaced) {
+void Pipeline::upload(Carrier& carrier, Request& request, Replaced& replaced) {
+  std::lock_guard lock(buffers_mutex_);
+  carrier.uploads.clear();
+  carrier.downloads.clear();
+  carrier.has_buffers = false;
   try {
     grow_buffers(carrier, request);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::out_of_memory) throw;
-    // Where memory holds fewer sets of buffers, the runs take turns with it.
-    finished_.wait_for(carrier.number - 1);
-    for (Carrier& each : carriers_) each.buffers.clear();
-    grow_buffers(carrier, request);
+    carrier.buffers.clear();
+    return;
   }
-  carrier.uploads.clear();
-  carrier.downloads.clear();
+  carrier.has_buffers = true;
   for (size_t i = 0; i < carrier.buffers.size(); ++i) {
     Tensor& tensor = operand(request, i);
     if (!is_staged(tensor)) continue;
     const Tensor& buffer = carrier.buffers[i];
     (i < request.inputs.size() ? carrier.uploads : carrier.downloads)
         .push_back({tensor.data<char>(), engine_.device().locate(buffer), tensor.byte_size()});
-    replaced.push_back(tensor);
+    replaced.emplace_back(i, tensor);
     tensor = Tensor::view(buffer.data(), tensor.dtype(), tensor.shape(), buffer.device());
   }
   if (carrier.uploads.empty()) return;
   if (!uploader_) uploader_.emplace(engine_, pins_);
   uploader_->upload(carrier.uploads, carrier.uploaded);
+}
+
+/// False where memory is short, and the run may start again.
+bool Pipeline::compute_in_line(Carrier& carrier, Request& request) {
+  if (!carrier.has_buffers) return false;
+  size_t mark = request.sizes.mark();
+  try {
+    compute_(request, carrier.uploads.empty() ? nullptr : &carrier.uploaded);
+    return true;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::out_of_memory || overwrites_an_input(request)) throw;
+    request.sizes.forget_since(mark);
+    return false;
+  }
+}
+
+void Pipeline::compute_alone(Carrier& carrier, Request& request, const Replaced& replaced) {
+  finished_.wait_for(carrier.number - 1);
+  std::lock_guard lock(buffers_mutex_);
+  for (Carrier& each : carriers_) {
+    each.uploaded.wait();
+    each.buffers.clear();
+    each.has_buffers = false;
+  }
+  for (const auto& [index, tensor] : replaced) operand(request, index) = tensor;
+  carrier.downloads.clear();
+  compute_(request, nullptr);
 }
 
 }  // namespace tempra::runtime

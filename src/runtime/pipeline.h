@@ -14,7 +14,8 @@ namespace tempra::runtime {
 
 /// Takes a context's runs off its caller's thread. A run has three phases: its large host inputs
 /// go to the device, it computes, and its large host outputs come back. Runs pass through each
-/// phase alone and in order, so one's copies lie under another's kernels.
+/// phase alone and in order, so one's copies lie under another's kernels. Where memory is short a
+/// run goes alone, and then needs no more than it would outside the pipeline.
 class Pipeline {
  public:
   /// Runs a request to its end, on a stream that first follows `ready` if that is not null.
@@ -49,22 +50,29 @@ class Pipeline {
     explicit Carrier(device::Device& device) : uploaded(device) {}
 
     uint64_t last_posted = 0;  // The poster's.
-    // Other carriers touch the next three only in their own first phase.
+    // Other carriers read the next two only in their own first phase.
     uint64_t number = 0;
     std::vector<Tensor> host_outputs;  // They own nothing.
-    std::vector<Tensor> buffers;       // For the inputs, then the outputs.
+    // A run that goes alone takes the buffers of all carriers, and so their runs go alone too.
+    std::vector<Tensor> buffers;  // For the inputs, then the outputs.
+    bool has_buffers = false;
     std::vector<Transfer> uploads;
     std::vector<Transfer> downloads;
     device::Event uploaded;
     Worker worker;
   };
 
+  /// The host arrays that have left a request, by their places among its operands.
+  using Replaced = std::vector<std::pair<size_t, Tensor>>;
+
   bool is_staged(const Tensor& tensor) const;
   Carrier& choose_carrier(const Request& request);
   void carry(Carrier& carrier, Request request, uint64_t number);
   void wait_for_writers(Carrier& carrier, const Request& request, uint64_t number);
   void grow_buffers(Carrier& carrier, const Request& request);
-  void upload(Carrier& carrier, Request& request, std::vector<Tensor>& replaced);
+  void upload(Carrier& carrier, Request& request, Replaced& replaced);
+  bool compute_in_line(Carrier& carrier, Request& request);
+  void compute_alone(Carrier& carrier, Request& request, const Replaced& replaced);
 
   const Engine& engine_;
   const Compute compute_;
@@ -74,6 +82,7 @@ class Pipeline {
   Gate sent_;
   Gate computed_;
   Gate finished_;
+  std::mutex buffers_mutex_;  // Held to upload, and to go alone.
   std::optional<Copier> uploader_;
   std::optional<Copier> downloader_;
   std::deque<Carrier> carriers_;

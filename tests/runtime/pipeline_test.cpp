@@ -220,5 +220,45 @@ TEST_F(HostArrays, RunsTakeTurnsWhereTheLimitHoldsOneSetOfBuffers) {
   expect_many_right(context, {200, 200});
 }
 
+TEST_F(HostArrays, IdleBuffersGiveWayToARunThatWaits) {
+  Built unlimited = build(kScale);
+  options.memory_limit = unlimited.plan().arena_bytes + uint64_t{500} * 1024;
+  Context context(start(unlimited.file).engine);
+  for (int round = 0; round < 2; ++round) {
+    expect_many_right(context, {200, 200});
+    TensorMap outputs = context.run({{"in0", filled(200, 5)}, {"in1", integers({1}, {1})}});
+    EXPECT_TRUE(holds(outputs.at("out0"), 5, 3));
+  }
+}
+
+TEST_F(HostArrays, BuffersOfOtherRunsGiveWayToWhatARunComputesIn) {
+  Built unlimited = build(R"(symbol s0 0 1 4000
+    graph(%x: float32[200,256], %n: float32[s0,256]) {
+      %a = softmax(%n) axis=1  %b = softmax(%a) axis=0  %c = softmax(%b) axis=1
+      %y = neg(%x)  return %y, %c })");
+  // It holds one run's arrays with all else that the run needs, or two runs' arrays alone.
+  options.memory_limit = unlimited.plan().arena_bytes + uint64_t{850} * 1024;
+  Context context(start(unlimited.file).engine);
+  // The first run stays in flight until the second has its buffers.
+  reset_counts();
+  std::atomic<bool> first = true;
+  fake.on_launch = [&] {
+    if (!first.exchange(false)) return;
+    EXPECT_TRUE(eventually([&] { return fake.counts.uploads >= 3; }));
+  };
+  std::vector<Tensor> outputs;
+  std::vector<Context::Ticket> tickets;
+  for (int rows : {1, 100, 100, 1}) {
+    Tensor y = outputs.emplace_back(filled(200, 0));
+    tickets.push_back(context.enqueue({{"in0", filled(200, float(rows))}, {"in1", filled(rows, 0)}},
+                                      {{"out0", y}, {"out1", filled(rows, 0)}}));
+  }
+  for (const Context::Ticket& ticket : tickets) context.wait(ticket);
+  EXPECT_TRUE(holds(outputs[0], 1, -1));
+  EXPECT_TRUE(holds(outputs[1], 100, -1));
+  EXPECT_TRUE(holds(outputs[2], 100, -1));
+  EXPECT_TRUE(holds(outputs[3], 1, -1));
+}
+
 }  // namespace
 }  // namespace tempra::test
