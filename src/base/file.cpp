@@ -29,13 +29,28 @@ std::filesystem::path name_beside(const std::filesystem::path& path) {
 
 }  // namespace
 
+std::filesystem::path follow_links(std::filesystem::path path) {
+  constexpr int kMostLinks = 40;
+  std::error_code none;
+  for (int i = 0; i < kMostLinks; ++i) {
+    std::filesystem::path next = std::filesystem::read_symlink(path, none);
+    if (none) break;
+    path = path.parent_path() / next;
+  }
+  return path;
+}
+
 std::shared_ptr<MappedFile> MappedFile::open(const std::filesystem::path& path) {
   // O_NONBLOCK: opening a named pipe would otherwise wait for a writer.
   int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) fail_io("read", path, errno);
   struct stat status {};
   int cause = fstat(descriptor, &status) == 0 ? 0 : errno;
-  if (cause == 0 && !S_ISREG(status.st_mode)) cause = S_ISDIR(status.st_mode) ? EISDIR : ESPIPE;
+  if (cause == 0 && S_ISDIR(status.st_mode)) cause = EISDIR;
+  if (cause == 0 && !S_ISREG(status.st_mode)) {
+    close(descriptor);
+    fail(ErrorCode::io, "cannot read {}: it is not a regular file", quote(path.string()));
+  }
   auto size = static_cast<size_t>(status.st_size);
   void* data = nullptr;
   if (cause == 0 && size > 0) {
@@ -60,7 +75,8 @@ void MappedFile::release(std::string_view part) const {
   if (begin < end) madvise(data_ + begin, end - begin, MADV_DONTNEED);
 }
 
-AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)), target_(path_) {
+AtomicFile::AtomicFile(std::filesystem::path path)
+    : path_(std::move(path)), target_(follow_links(path_)) {
   struct stat old {};
   bool replaces = stat(path_.c_str(), &old) == 0;
   if (!replaces && errno != ENOENT) fail_io("write", path_, errno);
@@ -69,9 +85,6 @@ AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)), tar
     if (!S_ISREG(old.st_mode)) {
       fail(ErrorCode::io, "cannot write {}: it is not a regular file", quote(path_.string()));
     }
-    std::error_code problem;
-    target_ = std::filesystem::canonical(path_, problem);
-    if (problem) fail_io("write", path_, problem.value());
   }
   // A file with no name leaves nothing behind if the process is killed. Not every file system has
   // them, and they get a name through /proc.

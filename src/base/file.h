@@ -8,6 +8,9 @@
 
 namespace tempra {
 
+/// Where a symbolic link leads, whether or not a file is there yet. Any other path is as it was.
+std::filesystem::path follow_links(std::filesystem::path path);
+
 /// A whole file, mapped read-only.
 class MappedFile {
  public:

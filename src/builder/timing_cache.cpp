@@ -45,13 +45,6 @@ class FolderLock {
   int descriptor_;
 };
 
-/// The file that a symbolic link leads to, so that all its names share one lock.
-fs::path followed(const fs::path& path) {
-  std::error_code error;
-  fs::path target = fs::is_symlink(path, error) ? fs::weakly_canonical(path, error) : path;
-  return target.empty() ? path : target;
-}
-
 /// As it will be when it has been written and read back.
 std::string as_stored(const std::string& text) { return Json::parse(to_text(text)); }
 
@@ -139,7 +132,11 @@ class Contents {
 
   void read(const JsonFile& file, const TimingCache::Setup& setup) {
     const Json& root = file.root();
-    if (root.contains("rules")) not_a_cache();
+    // So must sound JSON that is about something else.
+    if (root.is_object() && !root.empty() && !root.contains("entries") &&
+        (root.size() > 1 || !root.contains("format"))) {
+      not_a_cache();
+    }
     if (root.contains("format") && root["format"].is_number() && root["format"] > kFormat) {
       fail(ErrorCode::unsupported, "the timing cache {} is from a newer release; name another file",
            quote(path_.string()));
@@ -252,8 +249,9 @@ void Timings::write(Json& entry) const {
   }
 }
 
+// Links are followed so that all the file's names share one lock.
 TimingCache::TimingCache(fs::path path, Setup setup)
-    : path_(followed(path)), setup_(std::move(setup)) {
+    : path_(follow_links(std::move(path))), setup_(std::move(setup)) {
   setup_.device = as_stored(setup_.device);
   for (auto& library : setup_.libraries) library.second = as_stored(library.second);
   if (path_.empty()) return;

@@ -122,8 +122,13 @@ TEST(File, AWriteKeepsLinksAndPermissionsAndRefusesAPipe) {
   EXPECT_TRUE(fs::is_symlink(folder.write("link", "new")));
   EXPECT_EQ(MappedFile::open(path)->bytes(), "new");
   EXPECT_EQ(fs::status(path).permissions(), kMode);
+  fs::create_symlink("b", folder.path / "inner/near");
+  fs::create_symlink("inner/near", folder.path / "far");
+  EXPECT_TRUE(fs::is_symlink(folder.write("far", "first")));
+  EXPECT_EQ(MappedFile::open(folder.path / "inner/b")->bytes(), "first");
   ASSERT_EQ(mkfifo((folder.path / "pipe").c_str(), 0600), 0);
   expect_error(ErrorCode::io, {"not a regular file"}, [&] { folder.write("pipe", "new"); });
+  expect_error(ErrorCode::io, {"not a regular"}, [&] { MappedFile::open(folder.path / "pipe"); });
   EXPECT_TRUE(fs::is_fifo(folder.path / "pipe"));
 }
 

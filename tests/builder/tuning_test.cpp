@@ -166,6 +166,16 @@ TEST_F(Tuning, ADamagedCacheIsSetAside) {
   EXPECT_THAT(error_of(ErrorCode::io, [&] { winner(); }), HasSubstr("nowhere"));
 }
 
+TEST_F(Tuning, OtherJsonThatIsNamedAsTheCacheStaysWhereItIs) {
+  options.timing_cache = cache;
+  for (const char* bytes : {R"({"hidden_size": 384})", R"({"format": 1, "rules": []})"}) {
+    write_file(cache, bytes);
+    EXPECT_THAT(error_of(ErrorCode::invalid_argument, [&] { winner(); }),
+                HasSubstr("is not a timing cache"));
+    EXPECT_EQ(read_file(cache), bytes);
+  }
+}
+
 TEST_F(Tuning, ACancelledBuildKeepsItsTimes) {
   options.timing_cache = cache;
   options.progress = [](const Progress& at) { return at.stage != "timing" || at.done == 0; };
