@@ -68,6 +68,15 @@ size_t find_input_separator(const std::string& text) {
   return text.rfind('=');
 }
 
+/// Neither need exist yet.
+bool is_same_file(const fs::path& a, const fs::path& b) {
+  std::error_code ignored;
+  const auto full = [&](const fs::path& path) {
+    return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
+  };
+  return a == b || fs::equivalent(a, b, ignored) || (!full(a).empty() && full(a) == full(b));
+}
+
 uint64_t size_of(std::string_view flag, const std::string& text) {
   try {
     return parse_size(text);
@@ -129,8 +138,12 @@ void check_output(const Arguments& arguments, bool writes_engine) {
   for (const auto& [input, what] : {std::pair(updates ? arguments.refit : arguments.model, "model"),
                                     std::pair(arguments.tactics, "policy"),
                                     std::pair(arguments.timing_cache, "timing cache")}) {
-    if (path != input && !fs::equivalent(path, input, ignored)) continue;
+    if (!is_same_file(path, input)) continue;
     throw UsageError(fmt::format("--output: '{}' is the {} itself", arguments.output, what));
+  }
+  for (const std::string& text : arguments.inputs) {
+    if (!is_same_file(path, text.substr(find_input_separator(text) + 1))) continue;
+    throw UsageError(fmt::format("--output: '{}' is an input itself", arguments.output));
   }
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
   const int problem = fs::is_directory(path, ignored)     ? EISDIR

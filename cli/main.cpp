@@ -50,6 +50,7 @@ void add_model(CLI::App& command, Arguments& arguments, const std::string& descr
   command
       .add_option("--device", arguments.device,
                   "Such as cpu, cuda or cuda:1; default: the best one")
+      ->check(refuse_empty)
       ->type_name("D");
   command.add_option("--precision", arguments.precision, "Default: the model's own types")
       ->check(CLI::IsMember({"fp64", "fp32", "tf32", "fp16", "bf16"}))
@@ -61,8 +62,10 @@ void add_model(CLI::App& command, Arguments& arguments, const std::string& descr
       ->allow_extra_args(false)
       ->type_name("NAME=MIN:OPT:MAX");
   command.add_option("--timing-cache", arguments.timing_cache, "Reuse and keep the tactics' times")
+      ->check(refuse_empty)
       ->type_name("FILE");
   command.add_option("--memory-limit", arguments.memory_limit, "Most that the engine may hold: 2G")
+      ->check(refuse_empty)
       ->type_name("SIZE");
   command.add_option("--threads", arguments.threads, "Host threads that one run may use")
       ->check(CLI::Range(1, 65536).description(""))

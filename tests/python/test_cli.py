@@ -185,6 +185,8 @@ def test_a_bad_input_file_fails_and_keeps_the_old_output(word, tmp_path):
         ("build mlp.onnx -o m --workspace lots", 2, "--workspace"),
         ("build mlp.onnx -o m --require-cache", 2, "--timing-cache"),
         ("build mlp.onnx -o m --timing-cache m", 2, "timing cache itself"),
+        ("build mlp.onnx -o ./m --timing-cache m", 2, "timing cache itself"),
+        ("run mlp.onnx -o ./x.npy --input x=x.npy", 2, "an input itself"),
         ("build mlp.onnx -o m --tactics absent.json", 1, "absent.json"),
         ("build mlp.onnx -o m --tactic-sources -cudn", 1, "no tactic source 'cudn'"),
         ("build mlp.onnx -o m --refit mlp.onnx", 2, "engine file"),
@@ -201,6 +203,11 @@ def test_failures_name_their_cause_and_write_nothing(line, status, word):
     result = cli(line, status=status)
     assert word in result.stderr and result.stdout == ""
     assert sorted(os.listdir()) == ["mlp.onnx", "x.npy"]
+
+
+@pytest.mark.parametrize("flag", ["--timing-cache", "--device", "--memory-limit", "--tactics"])
+def test_an_empty_value_is_not_taken_for_none(flag):
+    assert f"{flag}: expected a value" in cli("build mlp.onnx -o m", flag, "", status=2).stderr
 
 
 def test_a_terminal_shows_progress_and_ctrl_c_cancels():
