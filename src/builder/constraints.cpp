@@ -14,7 +14,7 @@ namespace {
 constexpr std::string_view kRuleKeys[] = {"ban",   "pin",    "source", "layout",       "region",
                                           "layer", "node",   "dtype",  "architecture", "library",
                                           "from",  "before", "reason"};
-constexpr std::string_view kSources[] = {"cublas", "cublaslt", "cudnn", "onednn"};
+constexpr std::string_view kSources[] = {"cublaslt", "cudnn", "onednn"};
 
 bool is_ours(std::string_view source) { return source == "own" || source == "generated"; }
 
@@ -222,6 +222,19 @@ bool Rule::holds_on(std::string_view device_architecture, const Libraries& libra
   std::string_view text = found->second;
   Version version = take_version(text);
   return (!from || version >= *from) && (!before || version < *before);
+}
+
+std::optional<std::string> Rule::unknown_name(const Libraries& libraries) const {
+  std::vector<std::string_view> names(std::begin(kSources), std::end(kSources));
+  for (const auto& entry : libraries) names.push_back(entry.first);
+  auto is_among = [&](const std::string& pattern, std::string_view one, std::string_view other) {
+    auto fits = [&](std::string_view name) { return matches(pattern, name); };
+    return pattern.empty() || fits(one) || fits(other) ||
+           std::any_of(names.begin(), names.end(), fits);
+  };
+  if (!is_among(source, "own", "generated")) return "source " + quote(source);
+  if (!is_among(literal(library), "tempra", "driver")) return "library " + quote(library);
+  return std::nullopt;
 }
 
 Constraints Constraints::from(const LoadOptions& options, const std::string& stored) {

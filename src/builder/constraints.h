@@ -53,6 +53,8 @@ struct Rule {
   std::vector<bool> last;        ///< Whether each is.
 
   bool holds_on(std::string_view device_architecture, const Libraries& libraries) const;
+  /// Such as "source 'cudn'": one that is neither of Tempra's back ends nor among these libraries.
+  std::optional<std::string> unknown_name(const Libraries& libraries) const;
 };
 
 struct Constraints {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/log.h"
 
 namespace tempra::builder {
 namespace {
@@ -49,6 +50,10 @@ Layers::Layers(RegionTable& regions, const Tuning& tuning)
   if (!tuning.tactic_sources.empty()) constraints_.check_sources(libraries);
   for (const Rule& rule : constraints_.rules) {
     if (rule.holds_on(device.architecture, libraries)) rules_.push_back(&rule);
+    // It is no error, since it may be meant for a plugin that is not here.
+    if (auto name = rule.unknown_name(libraries); name && !constraints_.inherited) {
+      log_line(Severity::warning, "{} has no effect: no {} is known here", describe(rule), *name);
+    }
   }
 }
 

@@ -232,9 +232,15 @@ void Tuner::take_first_that_works(Region& region) {
   region.tuned = true;
   for (int index : order_without_contest(region)) {
     if (region.winner >= 0) break;
-    if (!load(region, region.options[index])) continue;
-    region.winner = index;
-    if (can_be_timed(region)) Contest(*this, region).time_winner();
+    Option& option = region.options[index];
+    if (load(region, option)) {
+      region.winner = index;
+      if (can_be_timed(region)) Contest(*this, region).time_winner();
+    }
+    if (fixed_tactic_ && option.faulted) {
+      log_line(Severity::warning, "layer {} ({}): the fixed tactic {} failed: {}",
+               quote(region.layer), region.summary(), option.tactic.name, option.result.rejected);
+    }
   }
 }
 

@@ -343,6 +343,30 @@ TEST_F(Policy, AFixedTacticCountsThoseAllowed) {
   EXPECT_EQ(tactics(), "own.fair slow slow");
 }
 
+TEST_F(Policy, AFixedTacticThatFailsIsReported) {
+  offer({{"broken"}, {"sound"}});
+  fake.on_launch = [first = true]() mutable {
+    if (std::exchange(first, false)) fail(ErrorCode::internal, "it broke");
+  };
+  config::set("fixed_tactic", "0");
+  testing::internal::CaptureStderr();
+  EXPECT_EQ(tactics(), "sound sound sound");
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("the fixed tactic broken failed"));
+}
+
+TEST_F(Policy, AMisspeltSourceOrLibraryIsReported) {
+  set_rules({R"("ban": "*", "source": "cudn")", R"("ban": "*", "library": "onedn")",
+             R"("ban": "a", "source": "fake*", "library": "cuDNN")",
+             R"("ban": "a", "source": "own", "library": "driver")"});
+  testing::internal::CaptureStderr();
+  tactics();
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::AllOf(HasSubstr("no source 'cudn'"), HasSubstr("no library 'onedn'"),
+                             Not(HasSubstr("rule 3")), Not(HasSubstr("rule 4"))));
+  options.tactic_sources = "cublas";
+  EXPECT_THAT(error_of(ErrorCode::invalid_argument, [&] { tactics(); }), HasSubstr("cublaslt"));
+}
+
 TEST_F(Policy, ASelectorSeesTimesAndIsToldTheChoices) {
   std::vector<std::string> seen;
   options.selector.select = [&](const LayerInfo& layer, const std::vector<TacticCandidate>& all) {

@@ -87,13 +87,15 @@ def test_a_ranged_engine_rebuilds_the_same(target, build, tmp_path):
     assert_same_bytes(tmp_path / "1.tempra", tmp_path / "2.tempra")
 
 
-def sweep_tactics(make_engine, check, start=0, step=1):
+def sweep_tactics(capfd, make_engine, check, start=0, step=1):
     """Builds with each fixed tactic until past the longest list, and gives the tactics that ran."""
     ran, index, longest = set(), start, start + 1
     try:
         while index < longest + step:
             tempra.set_setting("fixed_tactic", index)
             engine = make_engine()
+            log = capfd.readouterr().err
+            assert "fixed_tactic is" in log and "the fixed tactic" not in log, log
             layers = engine.inspect()["layers"]
             try:
                 check(engine)
@@ -110,9 +112,10 @@ def sweep_tactics(make_engine, check, start=0, step=1):
 
 
 @pytest.mark.parametrize("half", [0, 1])
-def test_every_fixed_tactic_is_right(target, case, half):
+def test_every_fixed_tactic_is_right(target, case, half, capfd):
     precision = precision_for(target)
     ran = sweep_tactics(
+        capfd,
         lambda: tempra.build(case.path, device=target, precision=precision),
         lambda engine: case.check(engine.run(case.inputs), precision),
         half,
@@ -123,7 +126,7 @@ def test_every_fixed_tactic_is_right(target, case, half):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["resnet50", "mobilenetv3", "vit", "bert", "minilm", "whisper"])
-def test_every_fixed_tactic_is_right_on_the_suite(target, name, model_folder):
+def test_every_fixed_tactic_is_right_on_the_suite(target, name, model_folder, capfd):
     from bench import models
 
     inputs, path = models.make_inputs(name, 1), model_folder / f"{name}-b1-dynamo.onnx"
@@ -132,6 +135,7 @@ def test_every_fixed_tactic_is_right_on_the_suite(target, name, model_folder):
     arrays = {key: tensor.numpy() for key, tensor in inputs.items()}
     oracle, precision = Oracle(path), precision_for(target)
     sweep_tactics(
+        capfd,
         lambda: tempra.build(path, device=target, precision=precision),
         lambda engine: oracle.check(arrays, engine.run(arrays), TOLERANCES[precision]),
     )
