@@ -144,8 +144,10 @@ void Executor::bind_inputs(const Request& request) {
     ValueId value = main().inputs[i];
     auto place = in_place(tensor);
     // An input that an output will overwrite is copied first.
-    if (place && std::none_of(request.outputs.begin(), request.outputs.end(),
-                              [&](const Tensor& output) { return overlap(tensor, output); })) {
+    if (place &&
+        std::none_of(request.outputs.begin(), request.outputs.end(), [&](const Tensor& output) {
+          return overlap(engine_.device(), tensor, output);
+        })) {
       frame_.place(value) = *place;
       continue;
     }

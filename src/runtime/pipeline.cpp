@@ -26,10 +26,10 @@ size_t operand_count(const Request& request) {
   return request.inputs.size() + request.outputs.size();
 }
 
-bool overwrites_an_input(const Request& request) {
+bool overwrites_an_input(const device::Device& device, const Request& request) {
   return std::any_of(request.inputs.begin(), request.inputs.end(), [&](const Tensor& input) {
     return std::any_of(request.outputs.begin(), request.outputs.end(),
-                       [&](const Tensor& output) { return overlap(input, output); });
+                       [&](const Tensor& output) { return overlap(device, input, output); });
   });
 }
 
@@ -136,7 +136,7 @@ void Pipeline::wait_for_writers(Carrier& carrier, const Request& request, uint64
   carrier.host_outputs.clear();
   for (const Carrier& other : carriers_) {
     for (const Tensor& written : other.host_outputs) {
-      auto reads = [&](const Tensor& input) { return overlap(input, written); };
+      auto reads = [&](const Tensor& input) { return overlap(engine_.device(), input, written); };
       auto writes = [&](const Tensor& output) { return !is_staged(output) && reads(output); };
       if (std::any_of(request.inputs.begin(), request.inputs.end(), reads) ||
           std::any_of(request.outputs.begin(), request.outputs.end(), writes)) {
@@ -197,7 +197,8 @@ bool Pipeline::compute_in_line(Carrier& carrier, Request& request) {
     compute_(request, carrier.uploads.empty() ? nullptr : &carrier.uploaded);
     return true;
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::out_of_memory || overwrites_an_input(request)) throw;
+    if (error.code() != ErrorCode::out_of_memory || overwrites_an_input(engine_.device(), request))
+      throw;
     request.sizes.forget_since(mark);
     return false;
   }

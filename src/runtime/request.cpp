@@ -162,7 +162,10 @@ void Sizes::forget_since(size_t mark) {
   }
 }
 
-bool overlap(const Tensor& a, const Tensor& b) {
+bool overlap(const device::Device& device, const Tensor& a, const Tensor& b) {
+  // A tensor on a device with no addresses is a token, whose neighbours mean nothing.
+  bool addressed = a.device().is_host() || (device.info().flags & TEMPRA_DEVICE_ADDRESSES) != 0;
+  if (!addressed && a.data() != b.data()) return false;
   auto x = reinterpret_cast<uintptr_t>(a.data());
   auto y = reinterpret_cast<uintptr_t>(b.data());
   return x < y + b.byte_size() && y < x + a.byte_size() && a.size() > 0 && b.size() > 0 &&
@@ -201,13 +204,10 @@ Request make_request(const Engine& engine, const TensorMap& inputs, const Tensor
     const Tensor& output = request.outputs[i];
     request.has_host_tensors = request.has_host_tensors || output.device().is_host();
     if (engine.program().sized_by_inputs[i]) check_output_shape(engine, i, output, request.sizes);
-    // A tensor on a device with no addresses is a token, whose neighbours mean nothing.
-    bool addressed =
-        output.device().is_host() || (engine.device().info().flags & TEMPRA_DEVICE_ADDRESSES) != 0;
     for (size_t j = 0; j < i; ++j) {
       const Tensor& other = request.outputs[j];
-      if (graph.output_names[i] == graph.output_names[j] || !overlap(output, other)) continue;
-      if (!addressed && output.data() != other.data()) continue;
+      if (graph.output_names[i] == graph.output_names[j]) continue;
+      if (!overlap(engine.device(), output, other)) continue;
       fail(ErrorCode::invalid_argument, "outputs {} and {} overlap; give each its own memory",
            quote(graph.output_names[j]), quote(graph.output_names[i]));
     }

@@ -56,6 +56,7 @@ Request make_request(const Engine& engine, const TensorMap& inputs, const Tensor
 void check_output_shape(const Engine& engine, size_t index, const Tensor& given,
                         const Sizes& sizes);
 
-bool overlap(const Tensor& a, const Tensor& b);
+/// For tensors on the host or on this device.
+bool overlap(const device::Device& device, const Tensor& a, const Tensor& b);
 
 }  // namespace tempra::runtime

@@ -70,6 +70,8 @@ class HostArraysAnywhere : public HostArrays, public testing::WithParamInterface
   HostArraysAnywhere() { options.device = GetParam(); }
 };
 INSTANTIATE_TEST_SUITE_P(, HostArraysAnywhere, testing::Values("fake:0", "fake:2", "cpu"));
+using HostArraysOffTheHost = HostArraysAnywhere;
+INSTANTIATE_TEST_SUITE_P(, HostArraysOffTheHost, testing::Values("fake:0", "fake:2"));
 
 TEST_P(HostArraysAnywhere, RunsOfAnySizeGetTheirOwnResults) {
   Context context(build(kScale).engine);
@@ -231,7 +233,7 @@ TEST_F(HostArrays, IdleBuffersGiveWayToARunThatWaits) {
   }
 }
 
-TEST_F(HostArrays, BuffersOfOtherRunsGiveWayToWhatARunComputesIn) {
+TEST_P(HostArraysOffTheHost, BuffersOfOtherRunsGiveWayToWhatARunComputesIn) {
   Built unlimited = build(R"(symbol s0 0 1 4000
     graph(%x: float32[200,256], %n: float32[s0,256]) {
       %a = softmax(%n) axis=1  %b = softmax(%a) axis=0  %c = softmax(%b) axis=1
