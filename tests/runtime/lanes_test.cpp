@@ -121,6 +121,22 @@ TEST_F(Lanes, BranchesGiveRightAnswersInAnyOrderAtAnySize) {
   }
 }
 
+TEST_F(Lanes, JoinedLayersKeepEachOfTheirOutputsForAllItsReaders) {
+  options.device = "fake:1";
+  int forked_with_several = 0;
+  for (unsigned seed = 0; seed < 8; ++seed) {
+    SCOPED_TRACE(seed);
+    Built built = build(random_graph(seed));
+    reset_counts();
+    for (int64_t size : {4, 9, 0, 1}) expect_runs_right(built, {size});
+    auto layers = built.plan().layers();
+    forked_with_several += fake.counts.side_launches > 0 &&
+                           std::any_of(layers.begin(), layers.end(),
+                                       [](const plan::Step* it) { return it->outputs.size() > 1; });
+  }
+  EXPECT_GT(forked_with_several, 3);
+}
+
 TEST_F(Lanes, AStreamLimitOfOneRunsAllInTurnAndInLessMemory) {
   Built forked = build(random_graph(0));
   config::set("stream_limit", "1");
