@@ -34,14 +34,6 @@ struct Stem {
   int64_t weight_bytes() const { return divide_up(columns, 32) * steps() * 1024; }
 };
 
-Window::Pair span(const Window& window, Window::Pair size) {
-  for (int axis : {0, 1}) {
-    size[axis] = (size[axis] - 1) * window.strides[axis] +
-                 (window.taps[axis] - 1) * window.dilations[axis] + 1;
-  }
-  return size;
-}
-
 struct Tiling {
   Window::Pair stored;
   int64_t slabs;
@@ -51,12 +43,12 @@ struct Tiling {
   int64_t shared_memory = 0;
 
   Tiling(const Stem& stem, Window::Pair size, int64_t slabs)
-      : stored(size), slabs(slabs), convolved(span(stem.pool, size)) {
+      : stored(size), slabs(slabs), convolved(stem.pool.span(size)) {
     int64_t results = convolved[0] * convolved[1];
     // As few as take the turns in the fewest rounds that eight would.
     int64_t turns = divide_up(results, slabs * 16) * divide_up(stem.columns, 32);
     warps = std::max<int64_t>(divide_up(turns, divide_up(turns, 8)), 4);
-    Window::Pair patch = span(stem.window, convolved);
+    Window::Pair patch = stem.window.span(convolved);
     pixels = patch[0] * patch[1];
     shared_memory = stem.weight_bytes() + divide_up(pixels, 2) * 16 +
                     (stem.pooled ? results * stem.columns * 2 : 0);
@@ -160,7 +152,7 @@ std::optional<Stem> match(const sdk::Region& region, const ir::Node& last) {
   // The kernel reads the nearest pixel in place of padding, so there must be one.
   auto has_pixels = [&](int axis) {
     return image.shape[axis + 2].lower() > 0 ||
-           window->before[axis] + window->after[axis] < span(*window, {1, 1})[axis];
+           window->before[axis] + window->after[axis] < window->span({1, 1})[axis];
   };
   if (stem.channels > 4 || stem.weight_bytes() > kMostWeightBytes || !has_pixels(0) ||
       !has_pixels(1)) {

@@ -8,8 +8,8 @@ namespace tempra::cuda {
 namespace {
 
 const Family* const kFamilies[] = {
-    &kStem,   &kPooledStem, &kHopperProduct, &kHopperNormProduct, &kHopperChain,
-    &kExcite, &kAttention,  &kDepthwise,     &kPooledDepthwise,   &kCublasLt,
+    &kStem,   &kPooledStem, &kHopperProduct, &kHopperNormProduct, &kHopperChain, &kExcite,
+    &kExpand, &kAttention,  &kDepthwise,     &kPooledDepthwise,   &kCublasLt,
 #ifdef TEMPRA_HAS_CUDNN
     &kCudnn,
 #endif

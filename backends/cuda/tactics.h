@@ -28,6 +28,7 @@ extern const Family kCudnn;
 extern const Family kAttention;
 extern const Family kDepthwise;
 extern const Family kExcite;
+extern const Family kExpand;
 extern const Family kHopperChain;
 extern const Family kHopperNormProduct;
 extern const Family kHopperProduct;

@@ -25,6 +25,12 @@ std::optional<Window> Window::of(const ir::Graph& graph, const ir::Node& conv) {
                 pair("after", 0)};
 }
 
+Window::Pair Window::span(Pair results) const {
+  for (int i : {0, 1})
+    results[i] = (results[i] - 1) * strides[i] + (taps[i] - 1) * dilations[i] + 1;
+  return results;
+}
+
 std::string Window::definitions() const {
   std::string text;
   for (int i : {0, 1}) {

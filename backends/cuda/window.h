@@ -22,6 +22,8 @@ struct Window {
   /// Of a conv or a window_reduce. Nothing for more axes, or where the window or the padding is not
   /// of a fixed size.
   static std::optional<Window> of(const ir::Graph& graph, const ir::Node& conv);
+  /// The size of the patch that lies under this many results.
+  Pair span(Pair results) const;
   /// The macros TAPS_, STRIDE_, DILATION_ and PAD_, for H and W.
   std::string definitions() const;
 };

@@ -175,6 +175,33 @@ void add_pooled_depthwise(Cases& cases) {
   add(cases, kHalf, any);
 }
 
+void add_expansions(Cases& cases) {
+  auto text = [](std::string_view image, int depth, int channels, std::string_view taps,
+                 std::string_view sliding) {
+    return fmt::format(
+        R"(graph(%x: $T[{0},{1}], %v "constant": $T[{2},{1},1,1], %a "constant": $T[{2},1,1],
+      %w "constant": $T[{2},1,{3}], %b "constant": $T[{2},1,1]) {{ %t = transpose(%x) perm=[0,3,1,2]
+      %c = conv(%t, %v) strides=[1,1] dilations=[1,1] before=[0,0] after=[0,0] groups=1
+      %s = add(%c, %a)  %h = relu(%s)  %d = conv(%h, %w) {4} groups={2}  %e = add(%d, %b)
+      %y = transpose(%e) perm=[0,2,3,1]  return %y }})",
+        image, depth, channels, taps, sliding);
+  };
+  const char* same = "strides=[1,1] dilations=[1,1] before=[2,2] after=[2,2]";
+  const char* halving = "strides=[2,2] dilations=[1,1] before=[1,1] after=[1,1]";
+  add(cases, kHalf, joined("expand_halving", text("5,57,55", 16, 72, "3,3", halving), "expand."));
+  add(cases, kHalf, joined("expand_5x5", text("9,29,27", 40, 120, "5,5", same), "expand."));
+  add(cases, kHalves, joined("expand_deep", text("1,7,6", 152, 200, "5,5", same), "expand."));
+  add(cases, kHalf,
+      joined("expand_odd",
+             text("2,9,33", 8, 8, "2,3", "strides=[1,3] dilations=[3,2] before=[0,4] after=[2,1]"),
+             "expand."));
+  Case any = joined(
+      "expand_any_size",
+      "symbol s0 1 8 32  symbol s1 1 56 99 " + text("s0,s1,s1", 24, 40, "3,3", halving), "expand.");
+  any.sizes = {{1, 1}, {3, 67}};
+  add(cases, kHalf, any);
+}
+
 void add_stems(Cases& cases) {
   auto text = [](std::string_view image, int channels, int columns, std::string_view taps,
                  std::string_view sliding) {
@@ -222,6 +249,7 @@ void add_joined_cases(Cases& cases) {
   add_chains(cases);
   add_excitations(cases);
   add_pooled_depthwise(cases);
+  add_expansions(cases);
   add_stems(cases);
 }
 
