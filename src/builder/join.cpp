@@ -4,6 +4,7 @@
 #include "builder/layers.h"
 #include "builder/lower.h"
 #include "builder/partition.h"
+#include "runtime/request.h"
 
 namespace tempra::builder {
 namespace {
@@ -159,9 +160,30 @@ class Joiner {
   std::map<ValueId, size_t> last_use_;  // In the present block.
 };
 
+/// The bytes that the region's winner needs at once, beside weights.
+double footprint(const Region& region) {
+  ir::Ints typical = region.graph.symbols->typical();
+  uint64_t bytes = region.winner < 0 ? 0 : region.options[region.winner].result.workspace;
+  for (size_t i = 0; i < region.graph.inputs.size(); ++i) {
+    if (region.weights[i] < 0)
+      bytes += runtime::byte_size(region.graph.type(region.graph.inputs[i]), typical);
+  }
+  for (ir::ValueId output : region.graph.outputs)
+    bytes += runtime::byte_size(region.graph.type(output), typical);
+  return static_cast<double>(bytes);
+}
+
 void take_cheapest_cover(plan::Block& block, const std::vector<std::vector<Window>>& windows,
                          RegionTable& regions) {
   size_t count = block.steps.size();
+  // A join that needs much more memory than any layer does must save this share of its time.
+  constexpr double kMuchMemory = 16 << 20;
+  constexpr double kWorthMemory = 0.1;
+  double roomy = kMuchMemory;
+  for (const Step& step : block.steps) {
+    if (step.kind == Step::Kind::launch)
+      roomy = std::max(roomy, footprint(regions[step.kernel]) + kMuchMemory);
+  }
   std::vector<double> least(count + 1);  // For the steps before each.
   std::vector<const Window*> choice(count);
   for (size_t i = 0; i < count; ++i) {
@@ -171,7 +193,8 @@ void take_cheapest_cover(plan::Block& block, const std::vector<std::vector<Windo
       const Region& region = regions[window.step.kernel];
       if (region.winner < 0 || !region.options[region.winner].result.time_us) continue;
       constexpr double kPinned = -1e9;
-      double total = least[window.first] + (region.forced ? kPinned : region.cost());
+      double cost = region.cost() / (footprint(region) > roomy ? 1 - kWorthMemory : 1);
+      double total = least[window.first] + (region.forced ? kPinned : cost);
       if (total >= least[i + 1]) continue;
       least[i + 1] = total;
       choice[i] = &window;
