@@ -81,6 +81,30 @@ bool Epilogue::keeps_order() const {
   return address.offset == 0 && address.indirect.empty();
 }
 
+void Epilogue::allow_in_place(Recipe& recipe) const {
+  const ir::Graph& graph = recipe.graph;
+  const sdk::Store& store = program.stores[0];
+  auto users = ir::find_users(graph);
+  auto is_read_once = [&](ir::ValueId value) {
+    for (; users[value].size() == 1 && users[value][0] >= 0;
+         value = graph.nodes[users[value][0]].output()) {
+      if (!ir::is_view(graph.nodes[users[value][0]].op)) return true;
+    }
+    return false;
+  };
+  for (const Instruction& it : program.instructions) {
+    auto is_same = [&](const Instruction& other) { return other.buffer == it.buffer; };
+    if (it.kind == Instruction::load && it.guard == sdk::kNoRegister &&
+        it.address == store.address && !recipe.region.is_constant(it.buffer) &&
+        graph.dtype(it.buffer) == graph.dtype(store.buffer) &&
+        graph.type(it.buffer).size() == graph.type(store.buffer).size() &&
+        is_read_once(it.buffer) &&
+        std::count_if(program.instructions.begin(), program.instructions.end(), is_same) == 1) {
+      return recipe.may_overwrite(store.buffer, it.buffer);
+    }
+  }
+}
+
 ir::ValueId under_views(const ir::Graph& graph, ir::ValueId value) {
   const ir::Node* node = graph.producer(value);
   return node != nullptr && ir::is_view(node->op) ? under_views(graph, node->inputs[0]) : value;

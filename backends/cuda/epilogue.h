@@ -25,6 +25,8 @@ struct Epilogue {
 
   /// Whether the target lies just as the anchor's matrix would, row after row.
   bool keeps_order() const;
+  /// Lets the target take the place of a residual, where there is one that nothing else reads.
+  void allow_in_place(Recipe& recipe) const;
 };
 
 /// The value under any views.

@@ -99,6 +99,8 @@ void write(Recipe& recipe, const Chain& chain, const Tiling& tiling) {
   std::array weights = {pack_weights(recipe, chain.first),
                         pack_weights(recipe, chain.second, true)};
   GeneratedCode code(recipe.region);
+  chain.result.allow_in_place(recipe);
+  if (chain.stores_hidden) chain.hidden.allow_in_place(recipe);
   int spare = tiling.spare_registers(chain, code.add("first", chain.hidden, chain.stores_hidden));
   int ahead = std::max(1, (spare - 16) / std::max(1, code.add("second", chain.result)));
   std::string source =

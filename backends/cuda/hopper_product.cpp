@@ -66,6 +66,7 @@ Pass plain_pass(Recipe& recipe, const Windows& windows, const Epilogue& epilogue
   Pass pass{place_left(recipe, windows), pack_weights(recipe, windows),
             GeneratedCode(recipe.region)};
   pass.fetched_registers = pass.code.add("", epilogue);
+  epilogue.allow_in_place(recipe);
   return pass;
 }
 

@@ -266,6 +266,11 @@ sdk::Packing Recipe::packing(uint32_t input) const {
   return found == packings_.end() ? sdk::Packing() : found->second.form;
 }
 
+int Recipe::overwritable(uint32_t output) const noexcept {
+  auto found = overwritable_.find(graph.outputs[output]);
+  return found == overwritable_.end() ? -1 : region.input_index(found->second);
+}
+
 void Recipe::pack(uint32_t input, sdk::Weights from, void* to) const {
   std::memset(to, 0, packing(input).size);
   packings_.at(input).fill(static_cast<const char*>(from[input]), from, static_cast<char*>(to));

@@ -93,6 +93,9 @@ class Recipe : public sdk::Kernel {
   /// any other weights that `form` reads. The form's name must say all that `fill` depends on.
   using Fill = std::function<void(const char* from, sdk::Weights others, char* to)>;
   ir::ValueId repack(ir::ValueId value, sdk::Packing form, Fill fill);
+  /// Notes that one kernel is through with each element of `input` before it stores that element of
+  /// `output`, and that nothing else reads it.
+  void may_overwrite(ir::ValueId output, ir::ValueId input) { overwritable_[output] = input; }
   /// New scratch memory that lasts until the region's end.
   ir::ValueId scratch(const Dim& bytes);
   /// Scratch memory for a value that a step is about to write; `finish` goes on from it.
@@ -102,6 +105,7 @@ class Recipe : public sdk::Kernel {
 
   std::string code() const;
   sdk::Packing packing(uint32_t input) const override;
+  int overwritable(uint32_t output) const noexcept override;
   void pack(uint32_t input, sdk::Weights from, void* to) const override;
   std::unique_ptr<sdk::Prepared> prepare(sdk::Stream& stream, Symbols symbols) const override;
 
@@ -116,6 +120,7 @@ class Recipe : public sdk::Kernel {
   std::vector<Step> steps_;
   std::map<ir::ValueId, Dim> scratch_;
   std::map<uint32_t, Packing> packings_;
+  std::map<ir::ValueId, ir::ValueId> overwritable_;
 };
 
 struct Tactic {

@@ -7,10 +7,10 @@
  * else may be called from many threads at once.
  *
  * A region is a graph in the IR's binary form. Its inputs and its outputs are dense row-major
- * buffers that do not overlap, so a layout shows as a transpose at its edge. An input named
- * "constant" is a weight, which the kernel may repack. Its symbols are its own, numbered from 0.
- * Its first output is its main result; only a region that joins layers has more. A kernel is
- * launched unless all of its outputs are empty.
+ * buffers that overlap only as `overwritable` allows, so a layout shows as a transpose at its edge.
+ * An input named "constant" is a weight, which the kernel may repack. Its symbols are its own,
+ * numbered from 0. Its first output is its main result; only a region that joins layers has more. A
+ * kernel is launched unless all of its outputs are empty.
  */
 #ifndef TEMPRA_PLUGIN_H
 #define TEMPRA_PLUGIN_H
@@ -182,6 +182,8 @@ typedef struct tempra_plugin {
   /* Repacks it on the host, for Tempra to upload and bind in its place. `from` has an entry for
    * each input: the weight's address for this one and for those that it reads. */
   int (*pack)(const tempra_kernel* kernel, uint32_t input, const void* const* from, void* to);
+  /* An input of the same size that this output may be given the memory of, or -1. */
+  int32_t (*overwritable)(const tempra_kernel* kernel, uint32_t output);
   /* Fixes the symbols' values. The workspace must not shrink as they grow, if that can be had. */
   int (*prepare)(const tempra_kernel* kernel, tempra_stream* stream, const int64_t* symbols,
                  tempra_prepared** prepared, uint64_t* workspace);

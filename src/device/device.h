@@ -100,6 +100,8 @@ class Kernel {
 
   const tempra_kernel* handle() const { return handle_.get(); }
   Packing packing(size_t input) const;
+  /// The input whose memory this output may have, or -1.
+  int overwritable(size_t output) const { return device_.api().overwritable(handle(), output); }
   /// `from` has each input's host address, where it is a weight.
   void pack(size_t input, const void* const* from, void* to) const;
 

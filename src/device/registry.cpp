@@ -55,7 +55,7 @@ void check_table(const tempra_plugin* api, const std::string& kind) {
            api->allocate, api->release, api->copy, api->create_stream, api->destroy_stream,
            api->take_fault, api->record_event, api->wait_event, api->follow_event,
            api->destroy_event, api->list_tactics, api->compile, api->load, api->unload, api->pack,
-           api->packing, api->prepare, api->unprepare, api->launch) ||
+           api->packing, api->overwritable, api->prepare, api->unprepare, api->launch) ||
       (api->allocate_pinned != nullptr && !all(api->release_pinned, api->is_pinned)) ||
       (api->begin_capture != nullptr &&
        !all(api->select_lane, api->end_capture, api->launch_graph, api->destroy_graph))) {

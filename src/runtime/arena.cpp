@@ -8,7 +8,10 @@
 namespace tempra::runtime {
 
 // Largest first, each into the smallest gap that holds it.
-ArenaPlan plan_arena(const std::vector<Lifetime>& lifetimes, std::vector<uint64_t> sizes) {
+ArenaPlan plan_arena(std::vector<Lifetime> lifetimes, std::vector<uint64_t> sizes) {
+  for (size_t i = lifetimes.size(); i-- > 0;) {
+    if (lifetimes[i].inherits >= 0) lifetimes[lifetimes[i].inherits].last = lifetimes[i].last;
+  }
   std::vector<size_t> order(sizes.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
@@ -25,6 +28,7 @@ ArenaPlan plan_arena(const std::vector<Lifetime>& lifetimes, std::vector<uint64_
     if (size == 0) break;
     if (size > INT64_MAX - plan.total) fail(ErrorCode::out_of_memory, "the arena passes 64 bits");
     Lifetime lifetime = lifetimes[index];
+    if (lifetime.inherits >= 0) continue;
     uint64_t top = 0;
     uint64_t best = 0;
     uint64_t best_gap = UINT64_MAX;
@@ -42,6 +46,10 @@ ArenaPlan plan_arena(const std::vector<Lifetime>& lifetimes, std::vector<uint64_
     placed.insert(next, {best, best + size, lifetime});
     plan.offsets[index] = best;
     plan.total = std::max(plan.total, best + size);
+  }
+  for (size_t i = 0; i < lifetimes.size(); ++i) {
+    plan.inherited.push_back(lifetimes[i].inherits >= 0);
+    if (plan.inherited[i]) plan.offsets[i] = plan.offsets[lifetimes[i].inherits];
   }
   plan.sizes = std::move(sizes);
   return plan;

@@ -172,7 +172,9 @@ SegmentRunner::State SegmentRunner::make_state(const ir::Ints& symbols) {
   for (uint64_t& size : sizes) size = plain_ ? size : engine.device().aligned(size);
   plan_batches(state);
   for (Batch& batch : state.batches) plan_lanes(state, batch);
-  state.arena = plan_arena(lifetimes(state), std::move(sizes));
+  std::vector<Lifetime> needs = lifetimes(state);
+  if (!plain_) reuse_inputs(state, sizes, needs);
+  state.arena = plan_arena(std::move(needs), std::move(sizes));
   // Smaller buffers can pack worse. The plan for the largest sizes then holds them, on one lane.
   const auto& wanted = state.arena.sizes;
   if (!plain_ && largest_ && state.arena.total > largest_->total &&
@@ -243,6 +245,40 @@ std::vector<Lifetime> SegmentRunner::lifetimes(const State& state) const {
     if (found != needed_until.end()) all[i].last = std::max(all[i].last, found->second);
   }
   return all;
+}
+
+/// Gives an output the place of an input that nothing else may still read, where its kernel allows.
+void SegmentRunner::reuse_inputs(const State& state, const std::vector<uint64_t>& sizes,
+                                 std::vector<Lifetime>& lifetimes) const {
+  const plan::Plan& plan = frame_.engine.plan();
+  std::map<ValueId, int> slots;
+  for (ValueId value : segment_.temporaries) slots.emplace(value, slots.size());
+  std::set<int> beside;  // The layers that may start before an earlier one has ended.
+  for (const Batch& batch : state.batches) {
+    for (int i = 0; i < std::ssize(batch.placements); ++i) {
+      for (int k = i + 1; k <= batch.placements[i].horizon; ++k)
+        beside.insert(state.calls[batch.begin + k].layer);
+    }
+  }
+  for (const Call& call : state.calls) {
+    const plan::Step& layer = *frame_.engine.program().layers[call.layer];
+    int now = lifetimes[call.workspace].first;
+    for (size_t i = 0; i < layer.outputs.size(); ++i) {
+      int input = call.prepared->kernel().overwritable(i);
+      if (input < 0 || input >= std::ssize(layer.inputs)) continue;
+      ValueId dying = plan.root(layer.inputs[input]);
+      auto from = slots.find(dying);
+      auto to = slots.find(layer.outputs[i]);
+      auto is_it = [&](ValueId value) { return plan.root(value) == dying; };
+      if (from == slots.end() || to == slots.end() || sizes[from->second] != sizes[to->second] ||
+          lifetimes[from->second].last != now || beside.contains(call.layer) ||
+          std::count_if(layer.inputs.begin(), layer.inputs.end(), is_it) != 1) {
+        continue;
+      }
+      lifetimes[to->second].inherits = from->second;
+      slots.erase(from);
+    }
+  }
 }
 
 tempra_buffer SegmentRunner::slot(const State& state, size_t index) const {
@@ -334,6 +370,10 @@ void SegmentRunner::run(const Sizes& sizes, const Interceptor& interceptor) {
   }
   if (interceptor) {
     place_temporaries(state);
+    // It may launch a layer again, or read its inputs afterwards.
+    for (size_t i = 0; i < segment_.temporaries.size(); ++i) {
+      if (state.arena.inherited[i]) frame_.own(segment_.temporaries[i], state.arena.sizes[i]);
+    }
     for (const Call& call : state.calls) {
       interceptor(call.layer, sizes, [&](bool follows) {
         launch(state, call, follows ? &call.prepared->kernel() : nullptr);

@@ -99,6 +99,8 @@ class SegmentRunner {
   void plan_lanes(const State& state, Batch& batch) const;
   std::vector<Lifetime> lifetimes(const State& state) const;
   tempra_buffer slot(const State& state, size_t index) const;
+  void reuse_inputs(const State& state, const std::vector<uint64_t>& sizes,
+                    std::vector<Lifetime>& lifetimes) const;
   void place_temporaries(const State& state);
   void launch(const State& state, const Call& call, const device::Kernel* previous);
   void launch(const State& state, const Batch& batch);

@@ -202,6 +202,9 @@ void add_kernels(tempra_plugin& table) {
       get(kernel).kernel->pack(input, {from, get(kernel).region.graph.inputs.size()}, to);
     });
   };
+  table.overwritable = [](const tempra_kernel* kernel, uint32_t output) {
+    return get(kernel).kernel->overwritable(output);
+  };
   table.prepare = [](const tempra_kernel* kernel, tempra_stream* stream, const int64_t* symbols,
                      tempra_prepared** prepared, uint64_t* workspace) {
     return guarded([&] {

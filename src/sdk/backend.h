@@ -87,6 +87,7 @@ using Weights = std::span<const void* const>;
 
 struct Kernel : Interface {
   virtual Packing packing(uint32_t /*input*/) const { return {}; }
+  virtual int overwritable(uint32_t /*output*/) const noexcept { return -1; }
   virtual void pack(uint32_t /*input*/, Weights /*from*/, void* /*to*/) const {}
   virtual std::unique_ptr<Prepared> prepare(Stream& stream,
                                             std::span<const int64_t> symbols) const = 0;

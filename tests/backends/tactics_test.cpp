@@ -218,6 +218,18 @@ class TacticsTest : public testing::Test {
     for (size_t i = 0; i < inputs.size(); ++i) {
       require(inputs[i].read("an input") == contents[i], "it changed an input");
     }
+
+    bool in_place = false;
+    for (uint32_t i = 0; i < outputs.size() && !test_.faults; ++i) {
+      int input = api_->overwritable(kernel, i);
+      if (input < 0) continue;
+      require(contents.at(input).size() == second[i].size(), "it may overwrite another size");
+      stream.write(bound[input] = results[i], contents[input]);
+      in_place = true;
+    }
+    if (!in_place) return;
+    device_->check(api_->launch(prepared, &launch));
+    require(collect() == second, "a run in place gave other bits");
   }
 
   Owned<tempra_graph> launch_again(const Tactic& tactic, const Stream& stream,

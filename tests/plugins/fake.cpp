@@ -259,7 +259,10 @@ struct Prepared : sdk::Prepared {
     auto view_apart = [&](ir::ValueId value, tempra_buffer buffer) {
       Tensor tensor = view(value, buffer);
       for (const Tensor& output : outputs) {
-        if (overlap(tensor, output)) fail(ErrorCode::device, "an operand overlaps an output");
+        bool allowed =
+            tactic.in_place && value == region.graph.inputs[0] && tensor.data() == output.data();
+        if (overlap(tensor, output) && !allowed)
+          fail(ErrorCode::device, "an operand overlaps an output");
       }
       return tensor;
     };
@@ -305,6 +308,10 @@ struct Prepared : sdk::Prepared {
 
 struct Kernel : sdk::Kernel {
   Kernel(const sdk::Region& region, Tactic tactic) : region(region), tactic(std::move(tactic)) {}
+
+  int overwritable(uint32_t output) const noexcept override {
+    return tactic.in_place && output == 0 ? 0 : -1;
+  }
 
   sdk::Packing packing(uint32_t input) const override {
     if (!tactic.packs) return {};

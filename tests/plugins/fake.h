@@ -28,8 +28,9 @@ struct Tactic {
   uint64_t workspace = 0;
   bool packs = false;  ///< It wants its weights' bytes reversed.
   enum Flaw { none, wrong_at_the_end, writes_nothing, no_compile, no_load, no_prepare } flaw = none;
-  std::string packing;  ///< The name of the form that it packs to.
-  uint64_t reads = 0;   ///< The inputs that its packings claim to read.
+  std::string packing;    ///< The name of the form that it packs to.
+  uint64_t reads = 0;     ///< The inputs that its packings claim to read.
+  bool in_place = false;  ///< Its output may overwrite its first input.
 };
 
 constexpr uint32_t kCapturable = TEMPRA_TACTIC_CAPTURABLE;
