@@ -53,15 +53,29 @@ def _run(command: list[object], folder: Path) -> tuple[str, float]:
     return done.stdout, seconds
 
 
+def _show_difference(*files: Path) -> None:
+    """Prints the bytes around the first, middle and last place where two files differ."""
+    contents = [np.fromfile(file, np.uint8) for file in files]
+    common = min(map(len, contents))
+    places = np.flatnonzero(contents[0][:common] != contents[1][:common])
+    print(f"rebuilt: {len(places)} bytes differ; sizes", *map(len, contents), file=sys.stderr)
+    for place in places[[0, len(places) // 2, -1]] if len(places) else []:
+        for data in contents:
+            print(place, data[max(0, place - 80) : place + 80].tobytes(), file=sys.stderr)
+
+
 def warm_build(trial: Trial) -> Row:
     options = json.dumps({**trial.build_options, "timing_cache": str(trial.timing_cache)})
     times = trial.timing_cache.read_bytes()
     with tempfile.TemporaryDirectory() as name:
         file = Path(name) / "model.tempra"
         printed, _ = _run([sys.executable, "-c", _BUILD, trial.path, file, options], Path(name))
+        identical = filecmp.cmp(file, trial.engine_file, shallow=False)
+        if not identical:
+            _show_difference(trial.engine_file, file)
         return {
             "s": float(printed),
-            "identical": filecmp.cmp(file, trial.engine_file, shallow=False),
+            "identical": identical,
             "cache_changed": trial.timing_cache.read_bytes() != times,
         }
 

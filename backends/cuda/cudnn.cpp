@@ -258,6 +258,16 @@ Tactic find(const sdk::Region& /*region*/, const ir::Node& anchor, const std::st
           [&anchor, fused, engine](Recipe& recipe) { write(recipe, anchor, fused, engine); }};
 }
 
+/// Whether another family nearly always wins. cuDNN's first choice is then enough to time, and
+/// listing it asks nothing of cuDNN.
+bool is_served_better(const ir::Graph& graph, const ir::Node& anchor) {
+  if (anchor.op != Op::conv) return false;
+  const Dim& channels = graph.shape(anchor.inputs[1])[1];
+  bool narrow = channels.upper() <= 4 && anchor.integer("groups") == 1;
+  return channels == 1 ||
+         (is_half(graph.dtype(anchor.output())) && (narrow || Product::of(graph, anchor)));
+}
+
 Tactics list(const Target& target, const sdk::Region& region, const ir::Node& anchor) {
   if ((anchor.op != Op::conv && anchor.op != Op::attention) || cudnn::version() == 0) return {};
   Tactics tactics;
@@ -265,7 +275,7 @@ Tactics list(const Target& target, const sdk::Region& region, const ir::Node& an
   for (bool fused : {true, false}) {
     auto problem = pose(region, anchor, fused);
     if (!problem) continue;
-    if (plain || !region.graph.symbols->table.empty()) {
+    if (plain || !region.graph.symbols->table.empty() || is_served_better(region.graph, anchor)) {
       tactics.push_back(find(region, anchor, prefix(fused).append(kAnySize)));
       if (plain) tactics.back().description.flags |= TEMPRA_TACTIC_FALLBACK;
       continue;

@@ -37,8 +37,8 @@ struct Tiling {
 };
 
 std::optional<Expansion> match(const sdk::Region& region, const ir::Node& depthwise) {
-  constexpr int64_t kMostDepth = 160;  // The first weights, and the taps, stay in registers.
-  constexpr int64_t kMostTaps = 25;
+  constexpr int64_t kMostDepth = 48;  // Past this the product is real work, and better done apart.
+  constexpr int64_t kMostTaps = 25;   // They stay in registers.
   const ir::Graph& graph = region.graph;
   const ir::Node& first = *sdk::find_anchors(graph)[0];
   const ir::Type& wide = graph.type(first.output());
@@ -109,9 +109,7 @@ void write(Recipe& recipe, const Expansion& it, Tiling tiling) {
 }
 
 Tactics list(const Target& target, const sdk::Region& region, const ir::Node& anchor) {
-  constexpr size_t kMostTactics = 2;
   constexpr int64_t kMostPixels = 384;
-  constexpr int64_t kMostVectors = 12;  // Of the image, in a thread's registers.
   auto it = target.capability >= 80 ? match(region, anchor) : std::nullopt;
   if (!it) return {};
   const Shape& result = region.graph.shape(anchor.output());
@@ -120,19 +118,15 @@ Tactics list(const Target& target, const sdk::Region& region, const ir::Node& an
   std::vector<Tiling> tilings = {{14, 14, 7}, {7, 8, 2}, {4, 7, 1}};
   std::erase_if(tilings, [&](const Tiling& tiling) {
     auto [height, width] = it->window.span({tiling.height, tiling.width});
-    int64_t vectors = (height * width + 127) / 128 * 2 * ((it->product.k.value() + 31) / 32);
-    return height * width > kMostPixels || vectors > kMostVectors ||
+    return height * width > kMostPixels ||
            tiling.height >= 2 * std::max<int64_t>(result[2].evaluate(typical), 4);
   });
-  Tactics tactics;
-  for (size_t i = 0; i < tilings.size() && tactics.size() < kMostTactics; ++i) {
-    Tiling tiling = tilings[i];
-    bool fills = tiling.blocks(result).evaluate(typical) >= target.multiprocessors;
-    if (!fills && i + 1 < tilings.size()) continue;
-    tactics.push_back({{fmt::format("expand.{}x{}", tiling.height, tiling.width), "own"},
-                       [it = *it, tiling](Recipe& recipe) { write(recipe, it, tiling); }});
-  }
-  return tactics;
+  if (tilings.empty()) return {};
+  Tiling tiling = *std::find_if(tilings.begin(), tilings.end() - 1, [&](const Tiling& each) {
+    return each.blocks(result).evaluate(typical) >= target.multiprocessors;
+  });
+  return {{{fmt::format("expand.{}x{}", tiling.height, tiling.width), "own"},
+           [it = *it, tiling](Recipe& recipe) { write(recipe, it, tiling); }}};
 }
 
 }  // namespace

@@ -190,7 +190,7 @@ void add_expansions(Cases& cases) {
   const char* halving = "strides=[2,2] dilations=[1,1] before=[1,1] after=[1,1]";
   add(cases, kHalf, joined("expand_halving", text("5,57,55", 16, 72, "3,3", halving), "expand."));
   add(cases, kHalf, joined("expand_5x5", text("9,29,27", 40, 120, "5,5", same), "expand."));
-  add(cases, kHalves, joined("expand_deep", text("1,7,6", 152, 200, "5,5", same), "expand."));
+  add(cases, kHalves, joined("expand_small", text("1,7,6", 48, 200, "5,5", same), "expand."));
   add(cases, kHalf,
       joined("expand_odd",
              text("2,9,33", 8, 8, "2,3", "strides=[1,3] dilations=[3,2] before=[0,4] after=[2,1]"),
