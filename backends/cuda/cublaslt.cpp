@@ -40,6 +40,8 @@ struct Api : Library {
   TEMPRA_IMPORT(cublasLtMatmulPreferenceSetAttribute)
   TEMPRA_IMPORT(cublasLtMatmulAlgoGetHeuristic)
   TEMPRA_IMPORT(cublasLtMatmulAlgoConfigGetAttribute)
+  TEMPRA_IMPORT(cublasLtMatmulAlgoConfigSetAttribute)
+  TEMPRA_IMPORT(cublasLtMatmulAlgoInit)
   TEMPRA_IMPORT(cublasLtMatmul)
 };
 
@@ -130,16 +132,61 @@ std::optional<Problem> pose(const sdk::Region& region, const ir::Node& anchor) {
   return problem;
 }
 
+cublasComputeType_t compute_type(const Problem& problem) {
+  if (problem.product.dtype == DType::float64) return CUBLAS_COMPUTE_64F;
+  return problem.product.dtype == DType::float32 && problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                                 : CUBLAS_COMPUTE_32F;
+}
+
+cudaDataType_t scale_type(const Problem& problem) {
+  return problem.product.dtype == DType::float64 ? CUDA_R_64F : CUDA_R_32F;
+}
+
+/// An algorithm as an engine keeps it. The library's own form has bytes that it leaves unset, which
+/// would make two builds' files differ.
+struct SavedAlgorithm {
+  static constexpr int kAttributes = CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID + 1;
+
+  std::array<uint64_t, kAttributes> values{};
+  uint64_t workspace = 0;
+
+  static size_t size_of(int attribute) {
+    return attribute >= CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID ? sizeof(uint16_t) : sizeof(uint32_t);
+  }
+
+  static SavedAlgorithm of(const cublasLtMatmulHeuristicResult_t& found) {
+    SavedAlgorithm saved{{}, found.workspaceSize};
+    for (int i = 0; i < kAttributes; ++i) {
+      check(api().cublasLtMatmulAlgoConfigGetAttribute(
+          &found.algo, static_cast<cublasLtMatmulAlgoConfigAttributes_t>(i), &saved.values[i],
+          size_of(i), nullptr));
+    }
+    return saved;
+  }
+
+  cublasLtMatmulHeuristicResult_t restore(cublasLtHandle_t handle, const Problem& problem) const {
+    cublasLtMatmulHeuristicResult_t result{};
+    result.workspaceSize = workspace;
+    cudaDataType_t type = data_type(problem.product.dtype);
+    check(api().cublasLtMatmulAlgoInit(
+        handle, compute_type(problem), scale_type(problem), type, type, type, type,
+        static_cast<int>(values[CUBLASLT_ALGO_CONFIG_ID]), &result.algo));
+    for (int i = CUBLASLT_ALGO_CONFIG_ID + 1; i < kAttributes; ++i) {
+      check(api().cublasLtMatmulAlgoConfigSetAttribute(
+          &result.algo, static_cast<cublasLtMatmulAlgoConfigAttributes_t>(i), &values[i],
+          size_of(i)));
+    }
+    return result;
+  }
+};
+
 /// A problem at fixed sizes, as the library's descriptors.
 class Description {
  public:
   Description(const Problem& problem, Symbols symbols) : problem_(problem), symbols_(symbols) {
     const Product& p = problem.product;
-    bool wide = p.dtype == DType::float64;
-    cublasComputeType_t compute = wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
-    if (p.dtype == DType::float32 && problem.tf32) compute = CUBLAS_COMPUTE_32F_FAST_TF32;
     cublasLtMatmulDesc_t operation = nullptr;
-    check(api().cublasLtMatmulDescCreate(&operation, compute, wide ? CUDA_R_64F : CUDA_R_32F));
+    check(api().cublasLtMatmulDescCreate(&operation, compute_type(problem), scale_type(problem)));
     operation_ = {operation, api().cublasLtMatmulDescDestroy};
     set(CUBLASLT_MATMUL_DESC_TRANSA, describe(0, problem.right, p.k, p.n));
     set(CUBLASLT_MATMUL_DESC_TRANSB, describe(1, problem.left, p.m, p.k));
@@ -262,22 +309,19 @@ void write(Recipe& recipe, const ir::Node& anchor, const std::string& name) {
   auto posed = pose(recipe.region, anchor);
   if (!posed) fail(ErrorCode::unsupported, "cuBLASLt cannot take this region");
   Problem problem = *posed;
-  std::optional<cublasLtMatmulHeuristicResult_t> chosen;
+  std::optional<SavedAlgorithm> chosen;
   if (name != kAnySize) {
     std::string bytes = recipe.artifact([&] {
       for (const auto& found : candidates(recipe.target, problem)) {
         if (name_of(found.algo) != name) continue;
-        // The other fields need not be set, and would make two builds' files differ.
-        cublasLtMatmulHeuristicResult_t kept{};
-        kept.algo = found.algo;
-        kept.workspaceSize = found.workspaceSize;
+        SavedAlgorithm kept = SavedAlgorithm::of(found);
         return std::string(reinterpret_cast<const char*>(&kept), sizeof kept);
       }
       fail(ErrorCode::unsupported, "cuBLASLt does not offer {}", name);
     });
     if (bytes.size() != sizeof *chosen)
       fail(ErrorCode::invalid_engine, "a cuBLASLt algorithm is damaged");
-    std::memcpy(&chosen.emplace(), bytes.data(), bytes.size());
+    std::memcpy(static_cast<void*>(&chosen.emplace()), bytes.data(), bytes.size());
   }
   for (int side : {0, 1}) {
     if (!problem.arranged[side]) continue;
@@ -295,16 +339,18 @@ void write(Recipe& recipe, const ir::Node& anchor, const std::string& name) {
   recipe.add([problem, chosen](Stream& stream, Symbols symbols) {
     if (!stream.cublaslt) stream.cublaslt = make_handle(stream.context());
     auto description = std::make_shared<Description>(problem, symbols);
-    auto algorithm = chosen;
-    if (!algorithm) {
-      auto found = description->algorithms(static_cast<cublasLtHandle_t>(stream.cublaslt.get()), 1,
-                                           kAnySizeWorkspace);
+    auto* handle = static_cast<cublasLtHandle_t>(stream.cublaslt.get());
+    cublasLtMatmulHeuristicResult_t algorithm{};
+    if (chosen) {
+      algorithm = chosen->restore(handle, problem);
+    } else {
+      auto found = description->algorithms(handle, 1, kAnySizeWorkspace);
       if (found.empty())
         fail(ErrorCode::unsupported, "cuBLASLt has no algorithm for a product at these sizes");
       algorithm = found[0];
     }
-    return PreparedStep{[=](const Call& call) { description->run(call, *algorithm); },
-                        chosen ? chosen->workspaceSize : kAnySizeWorkspace};
+    return PreparedStep{[=](const Call& call) { description->run(call, algorithm); },
+                        chosen ? chosen->workspace : kAnySizeWorkspace};
   });
   if (problem.held) recipe.finish();
 }

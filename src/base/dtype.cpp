@@ -96,8 +96,10 @@ float from_float16(uint16_t bits) {
   uint32_t sign = (bits & 0x8000u) << 16;
   uint32_t rest = (bits & 0x7fffu) << 13;
   if ((bits & 0x7c00u) == 0x7c00u) return std::bit_cast<float>(sign | 0x7f800000u | rest);
-  // Scaling moves the exponent to float32's bias, and normalizes subnormals on the way.
-  return std::bit_cast<float>(sign | rest) * 0x1p112f;
+  // No operand is subnormal, which a host program may have told the processor to take for zero.
+  if ((bits & 0x7c00u) != 0) return std::bit_cast<float>(sign | (rest + 0x38000000u));
+  return std::bit_cast<float>(
+      sign | std::bit_cast<uint32_t>(static_cast<float>(bits & 0x3ffu) * 0x1p-24f));
 }
 
 uint16_t to_float16(float value) {

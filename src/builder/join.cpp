@@ -160,10 +160,11 @@ class Joiner {
   std::map<ValueId, size_t> last_use_;  // In the present block.
 };
 
-/// The bytes that the region's winner needs at once, beside weights.
-double footprint(const Region& region) {
+/// The bytes that the region needs at once, beside weights. A close call does not change that.
+double footprint(Region& region) {
   ir::Ints typical = region.graph.symbols->typical();
-  uint64_t bytes = region.winner < 0 ? 0 : region.options[region.winner].result.workspace;
+  std::vector<Option*> ranked = region.ranked();
+  uint64_t bytes = ranked.empty() ? 0 : ranked[0]->result.workspace;
   for (size_t i = 0; i < region.graph.inputs.size(); ++i) {
     if (region.weights[i] < 0)
       bytes += runtime::byte_size(region.graph.type(region.graph.inputs[i]), typical);
@@ -190,7 +191,7 @@ void take_cheapest_cover(plan::Block& block, const std::vector<std::vector<Windo
     const Step& step = block.steps[i];
     least[i + 1] = least[i] + (step.kind == Step::Kind::launch ? regions[step.kernel].cost() : 0);
     for (const Window& window : windows[i]) {
-      const Region& region = regions[window.step.kernel];
+      Region& region = regions[window.step.kernel];
       if (region.winner < 0 || !region.options[region.winner].result.time_us) continue;
       constexpr double kPinned = -1e9;
       double cost = region.cost() / (footprint(region) > roomy ? 1 - kWorthMemory : 1);
