@@ -1,5 +1,6 @@
 #include "cuda/compiler.h"
 
+#include <dlfcn.h>
 #include <nvrtc.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -22,9 +23,9 @@ namespace {
 namespace fs = std::filesystem;
 
 struct Nvrtc : Library {
-  Nvrtc()
-      : Library("libnvrtc.so.13",
-                "install the CUDA 13 toolkit or NVIDIA's nvidia-cuda-nvrtc wheel") {}
+  explicit Nvrtc(bool apart)
+      : Library("libnvrtc.so.13", "install the CUDA 13 toolkit or NVIDIA's nvidia-cuda-nvrtc wheel",
+                apart) {}
 
   TEMPRA_IMPORT(nvrtcVersion)
   TEMPRA_IMPORT(nvrtcGetErrorString)
@@ -142,7 +143,7 @@ std::string digest(std::string_view bytes) {
 }
 
 std::string compile_kernel(const std::string& source, int capability) {
-  static const Nvrtc* const nvrtc = new Nvrtc();
+  static const Nvrtc* const nvrtc = new Nvrtc(false);
   int major = 0;
   int minor = 0;
   nvrtc->check(nvrtc->nvrtcVersion(&major, &minor));
@@ -158,7 +159,14 @@ std::string compile_kernel(const std::string& source, int capability) {
   std::lock_guard turn(turns[std::hash<std::string>()(key) % turns.size()]);
   DiskCache cache;
   if (auto code = cache.find(key)) return *code;
-  std::string code = nvrtc->compile(source, target);
+  // NVRTC keeps some of a program's options for all later ones, and cuDNN gives it such options.
+  static const Nvrtc* const own = [&] {
+    // The copy lies in no folder, so it could not find its companion beside it.
+    auto builtins = fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
+    dlopen(fs::path(nvrtc->path()).replace_filename(builtins).c_str(), RTLD_LAZY | RTLD_LOCAL);
+    return new Nvrtc(true);
+  }();
+  std::string code = own->compile(source, target);
   cache.store(key, code);
   return code;
 }

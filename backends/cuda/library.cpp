@@ -2,12 +2,15 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
 #include <vector>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "sdk/backend.h"
 
 namespace tempra::cuda {
@@ -32,9 +35,26 @@ std::vector<std::filesystem::path> folders() {
   return all;
 }
 
+/// The dynamic linker loads a file once, so this loads a copy in memory. Null if that fails.
+void* load_copy(const std::string& path) {
+  auto file = MappedFile::open(path);
+  std::string_view rest = file->bytes();
+  int copy = memfd_create("tempra", MFD_CLOEXEC);
+  while (copy >= 0 && !rest.empty()) {
+    ssize_t written = write(copy, rest.data(), rest.size());
+    if (written <= 0) break;
+    rest.remove_prefix(written);
+  }
+  std::string name = fmt::format("/proc/self/fd/{}", copy);
+  void* handle = rest.empty() ? dlopen(name.c_str(), RTLD_LAZY | RTLD_LOCAL) : nullptr;
+  // A loaded copy keeps its descriptor: the linker would take a later file of that name for it.
+  if (copy >= 0 && handle == nullptr) close(copy);
+  return handle;
+}
+
 }  // namespace
 
-Library::Library(const std::string& file, const std::string& mend) {
+Library::Library(const std::string& file, const std::string& mend, bool apart) {
   std::string cause;
   for (const auto& folder : folders()) {
     handle_ = dlopen((folder / file).c_str(), RTLD_LAZY | RTLD_LOCAL);
@@ -44,6 +64,15 @@ Library::Library(const std::string& file, const std::string& mend) {
   if (handle_ == nullptr) fail(ErrorCode::device, "{}; {}", cause, mend);
   link_map* map = nullptr;
   path_ = dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : file;
+  if (!apart) return;
+  if (void* copy = load_copy(path_)) {
+    handle_ = copy;
+  } else {
+    sdk::log(sdk::LogLevel::warning,
+             fmt::format("cannot load a private copy of {}, so other libraries in this process may "
+                         "change how kernels are compiled",
+                         quote(path_)));
+  }
 }
 
 void* Library::find(const char* function) const {

@@ -16,7 +16,8 @@ namespace tempra::cuda {
 class Library {
  public:
   /// Throws where the file cannot be loaded; `mend` says what to do about it.
-  Library(const std::string& file, const std::string& mend);
+  /// With `apart`, it is a copy that shares no state with the library's other users in the process.
+  Library(const std::string& file, const std::string& mend, bool apart = false);
   const std::string& path() const { return path_; }
 
  protected:

@@ -230,8 +230,8 @@ TEST_F(Policy, AJoinedTacticFollowsWhatItIsMadeFrom) {
     }
     // The slower the layers' own tactics, the faster the two together.
     for (int i = 0; i < 9 && count(region, Op::matmul) == 2; ++i) {
-      offered.push_back(
-          {fmt::format("both+t{}+t{}", i / 3, i % 3), 18.0 - 2 * (i / 3) - 3 * (i % 3)});
+      int time = 18 - 2 * (i / 3) - 3 * (i % 3);
+      offered.push_back({fmt::format("both+t{}+t{}", i / 3, i % 3), static_cast<double>(time)});
     }
     return offered;
   };

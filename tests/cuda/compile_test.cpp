@@ -2,7 +2,9 @@
 // them.
 //
 // By default each case compiles one tactic for one GPU, in rotation. FULL_TESTS=1 compiles all.
+#include <dlfcn.h>
 #include <gtest/gtest.h>
+#include <nvrtc.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -103,6 +105,30 @@ TEST(Families, ClaimTheRegionsThatTheyAreFor) {
     EXPECT_TRUE(!tactics.empty() && tactics[0].description.name.starts_with(test.hopper_family))
         << test.name;
   }
+}
+
+TEST_F(Compile, AnotherUserOfNvrtcChangesNothing) {
+  auto compile_product = [&] {
+    fs::remove_all(folder_);
+    sdk::Region region{ir::parse_text(R"(graph(%a: float16[64,64], %w "constant": float16[64,64]) {
+      %y = matmul(%a, %w)  return %y })")};
+    cuda::Recipe recipe(kTargets[0], region, std::nullopt);
+    cuda::list_tactics(kTargets[0], region)[0].write(recipe);
+    return recipe.code();
+  };
+  std::string before = compile_product();
+
+  void* shared = dlopen("libnvrtc.so.13", RTLD_LAZY | RTLD_NOLOAD);
+  ASSERT_NE(shared, nullptr);
+  auto* create =
+      reinterpret_cast<decltype(&nvrtcCreateProgram)>(dlsym(shared, "nvrtcCreateProgram"));
+  auto* compile =
+      reinterpret_cast<decltype(&nvrtcCompileProgram)>(dlsym(shared, "nvrtcCompileProgram"));
+  nvrtcProgram program = nullptr;
+  ASSERT_EQ(create(&program, kernel(1).c_str(), "other.cu", 0, nullptr, nullptr), NVRTC_SUCCESS);
+  const char* option = "--Ofast-compile=max";
+  ASSERT_EQ(compile(program, 1, &option), NVRTC_SUCCESS);
+  EXPECT_TRUE(compile_product() == before);
 }
 
 TEST_F(Compile, ADamagedCacheEntryIsCompiledAgain) {
