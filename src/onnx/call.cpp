@@ -1,7 +1,6 @@
 #include "onnx/call.h"
 
 #include <algorithm>
-#include <map>
 
 #include "onnx/scope.h"
 
@@ -13,20 +12,6 @@ void unsupported(std::string_view what) {
 
 void expect(bool holds, std::string_view expected) {
   if (!holds) fail(ErrorCode::invalid_model, "expected {}", expected);
-}
-
-const Lowering* find_lowering(const NodeProto& node) {
-  static const auto by_name = [] {
-    std::map<std::string_view, const Lowering*> all;
-    for (auto family : {elementwise_operators(), shape_operators(), indexing_operators(),
-                        reduction_operators(), normalization_operators(), window_operators(),
-                        product_operators(), control_operators()}) {
-      for (const Lowering& lowering : family) all[lowering.name] = &lowering;
-    }
-    return all;
-  }();
-  auto found = by_name.find(node.type);
-  return node.domain.empty() && found != by_name.end() ? found->second : nullptr;
 }
 
 Call::Call(Scope& scope, const NodeProto& node)
@@ -110,6 +95,25 @@ double Call::real(std::string_view name, double otherwise) {
 
 Ints Call::ints(std::string_view name, std::optional<Ints> otherwise) {
   return otherwise && find(name) == nullptr ? *otherwise : required(name).ints;
+}
+
+std::vector<double> Call::reals(std::string_view name,
+                                std::optional<std::vector<double>> otherwise) {
+  return otherwise && find(name) == nullptr ? *otherwise : required(name).reals;
+}
+
+std::string_view Call::text(std::string_view name, std::optional<std::string_view> otherwise) {
+  return otherwise && find(name) == nullptr ? *otherwise : required(name).text;
+}
+
+std::vector<std::string_view> Call::texts(std::string_view name) {
+  return find(name) == nullptr ? std::vector<std::string_view>() : required(name).texts;
+}
+
+Tensor Call::tensor(std::string_view name) {
+  const std::optional<std::string_view>& encoded = required(name).tensor;
+  if (!encoded) fail(ErrorCode::invalid_model, "expected a tensor in attribute {}", name);
+  return scope.tensors().read(*encoded);
 }
 
 size_t Call::choice(std::string_view name, std::initializer_list<std::string_view> options) {

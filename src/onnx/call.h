@@ -48,6 +48,12 @@ class Call {
   bool flag(std::string_view name, bool otherwise = false) { return integer(name, otherwise) != 0; }
   double real(std::string_view name, double otherwise);
   Ints ints(std::string_view name, std::optional<Ints> otherwise = {});
+  std::vector<double> reals(std::string_view name,
+                            std::optional<std::vector<double>> otherwise = {});
+  std::string_view text(std::string_view name, std::optional<std::string_view> otherwise = {});
+  /// Empty if the attribute is missing.
+  std::vector<std::string_view> texts(std::string_view name);
+  Tensor tensor(std::string_view name);
   /// The place in `options` of a text attribute, whose default is the first.
   size_t choice(std::string_view name, std::initializer_list<std::string_view> options);
   const GraphProto& graph(std::string_view name);
@@ -72,7 +78,8 @@ struct Results : std::vector<Value> {
   Results(vector values) : vector(std::move(values)) {}  // NOLINT(google-explicit-constructor)
 };
 
-/// An ONNX operator, in all its versions, and the function that gives its results.
+/// An ONNX operator, in all its versions, and the function that gives its results. Outside ONNX's
+/// own domain, the name starts with the domain and a dot. operators.cpp lists the tables of these.
 struct Lowering {
   constexpr Lowering(std::string_view name, Results (*lower)(Call&)) : name(name), lower(lower) {}
   /// For a lambda, which may return one Value.
@@ -83,18 +90,5 @@ struct Lowering {
   std::string_view name;
   Results (*lower)(Call&);
 };
-
-// One table for each family.
-std::span<const Lowering> elementwise_operators();
-std::span<const Lowering> shape_operators();
-std::span<const Lowering> indexing_operators();
-std::span<const Lowering> reduction_operators();
-std::span<const Lowering> normalization_operators();
-std::span<const Lowering> window_operators();
-std::span<const Lowering> product_operators();
-std::span<const Lowering> control_operators();
-
-/// Null for an operator that is not supported.
-const Lowering* find_lowering(const NodeProto& node);
 
 }  // namespace tempra::onnx

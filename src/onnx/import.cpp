@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "onnx/call.h"
 #include "onnx/inputs.h"
+#include "onnx/operators.h"
 #include "onnx/scope.h"
 
 namespace tempra::onnx {

@@ -32,6 +32,7 @@ AttributeProto parse_attribute(std::string_view bytes, int depth) {
         attribute.graph = std::make_shared<GraphProto>();
         parse_graph(field.bytes(), *attribute.graph, depth + 1);
         break;
+      case 9: attribute.texts.push_back(field.bytes()); break;
       case 20: kind = field.integer(); break;
       case 21: attribute.reference = field.bytes(); break;
       default: break;

@@ -24,6 +24,7 @@ struct AttributeProto {
   std::vector<int64_t> ints;
   std::vector<double> reals;
   std::string_view text;
+  std::vector<std::string_view> texts;
   std::optional<std::string_view> tensor;  ///< A TensorProto, still encoded.
   std::shared_ptr<GraphProto> graph;
 };

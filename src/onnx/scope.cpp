@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "onnx/call.h"
+#include "onnx/operators.h"
 
 namespace tempra::onnx {
 
@@ -104,7 +104,7 @@ std::vector<Value> Scope::lower(const NodeProto& node) {
   if (const FunctionProto* function = model_.function(node)) return call(node, *function);
   const Lowering* lowering = find_lowering(node);
   if (lowering == nullptr) unsupported("the operator");
-  expect(opset_ > 0, "an opset version for ONNX's operators in the model");
+  expect(opset_ > 0 || !node.domain.empty(), "an opset version for ONNX's operators in the model");
   Call call(*this, node);
   Results results = lowering->lower(call);
   call.refuse_unread_attributes();

@@ -1,0 +1,45 @@
+#include "onnx/operators.h"
+
+#include <map>
+
+namespace tempra::onnx {
+
+// Declared here alone, so that a new family compiles no other again.
+std::span<const Lowering> elementwise_operators();
+std::span<const Lowering> shape_operators();
+std::span<const Lowering> indexing_operators();
+std::span<const Lowering> reduction_operators();
+std::span<const Lowering> normalization_operators();
+std::span<const Lowering> window_operators();
+std::span<const Lowering> product_operators();
+std::span<const Lowering> control_operators();
+
+std::span<const Family> families() {
+  static constexpr Family kFamilies[] = {
+      {"Elementwise", elementwise_operators},
+      {"Shapes", shape_operators},
+      {"Indexing", indexing_operators},
+      {"Reductions", reduction_operators},
+      {"Normalization", normalization_operators},
+      {"Windows", window_operators},
+      {"Products", product_operators},
+      {"Control flow", control_operators},
+  };
+  return kFamilies;
+}
+
+const Lowering* find_lowering(const NodeProto& node) {
+  static const auto by_name = [] {
+    std::map<std::string_view, const Lowering*> all;
+    for (const Family& family : families()) {
+      for (const Lowering& lowering : family.operators()) all[lowering.name] = &lowering;
+    }
+    return all;
+  }();
+  // A dot in the type itself must not pass for a domain.
+  if (node.type.find('.') != std::string_view::npos) return nullptr;
+  auto found = by_name.find(node.full_type());
+  return found != by_name.end() ? found->second : nullptr;
+}
+
+}  // namespace tempra::onnx
