@@ -239,14 +239,31 @@ ValueId Builder::window_reduce(ValueId x, Reduction reduction, const Ints& windo
                                            {"window", to_shape(window)}}));
 }
 
-ValueId Builder::prefix_scan(ValueId x, int64_t axis) {
-  return make(Op::prefix_scan, {x}, {{"axis", axis}});
+ValueId Builder::prefix_scan(ValueId x, int64_t axis, Reduction reduction) {
+  Attributes attributes = {{"axis", axis}};
+  if (reduction != Reduction::sum)
+    attributes.emplace_back("reduction", std::string(name(reduction)));
+  return make(Op::prefix_scan, {x}, std::move(attributes));
 }
 
 ValueId Builder::matmul(ValueId a, ValueId b) { return make(Op::matmul, {a, b}); }
 
 ValueId Builder::conv(ValueId x, ValueId w, const Sliding& sliding, int64_t groups) {
   return make(Op::conv, {x, w}, sliding_attributes(sliding, {{"groups", groups}}));
+}
+
+ValueId Builder::sort(ValueId x, bool descending, const Dim& count) {
+  return make(Op::sort, {x}, {{"descending", int64_t{descending}}, {"count", Shape{count}}});
+}
+
+ValueId Builder::suppress(ValueId boxes, ValueId lengths, ValueId threshold, const Dim& count) {
+  return make(Op::suppress, {boxes, lengths, threshold}, {{"count", Shape{count}}});
+}
+
+ValueId Builder::resample(ValueId table, const Taps& down, const Taps& across,
+                          Reduction reduction) {
+  return make(Op::resample, {table, down.places, across.places, down.weights, across.weights},
+              {{"reduction", std::string(name(reduction))}});
 }
 
 ValueId Builder::softmax(ValueId x) { return make(Op::softmax, {x}); }

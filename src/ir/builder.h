@@ -20,6 +20,12 @@ struct Sliding {
   static Sliding of(const Node& node);
 };
 
+/// Lists of places and their weights, for resample.
+struct Taps {
+  ValueId places;
+  ValueId weights;
+};
+
 struct AttentionOptions {
   double scale = 1;
   bool causal = false;
@@ -77,9 +83,12 @@ class Builder {
   ValueId scatter(ValueId x, ValueId indices, ValueId updates, Reduction reduction);
   ValueId reduce(ValueId x, Reduction reduction, Ints axes);
   ValueId window_reduce(ValueId x, Reduction reduction, const Ints& window, const Sliding& sliding);
-  ValueId prefix_scan(ValueId x, int64_t axis);
+  ValueId prefix_scan(ValueId x, int64_t axis, Reduction reduction = Reduction::sum);
   ValueId matmul(ValueId a, ValueId b);
   ValueId conv(ValueId x, ValueId w, const Sliding& sliding, int64_t groups);
+  ValueId sort(ValueId x, bool descending, const Dim& count);
+  ValueId suppress(ValueId boxes, ValueId lengths, ValueId threshold, const Dim& count);
+  ValueId resample(ValueId table, const Taps& down, const Taps& across, Reduction reduction);
   ValueId softmax(ValueId x);
   ValueId normalize(ValueId x, double epsilon, bool center);
   ValueId attention(ValueId q, ValueId k, ValueId v, std::optional<ValueId> mask,

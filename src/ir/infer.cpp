@@ -31,6 +31,9 @@ class Inference {
       case Op::prefix_scan: return {prefix_scan()};
       case Op::matmul: return {matmul()};
       case Op::conv: return {conv()};
+      case Op::sort: return {sort()};
+      case Op::suppress: return {suppress()};
+      case Op::resample: return {resample()};
       case Op::softmax:
       case Op::normalize: return {row_operator()};
       case Op::attention: return {attention()};
@@ -273,6 +276,8 @@ class Inference {
   Type prefix_scan() const {
     axis(only().rank());
     expect(in(0).dtype != DType::boolean, "numbers");
+    expect(node_.reduction() == Reduction::sum || node_.reduction() == Reduction::product,
+           "sum or product");
     return in(0);
   }
 
@@ -299,6 +304,38 @@ class Inference {
     expect(groups > 0 && w[1] * groups == in(0).shape[1] && w[0].divisible_by(groups),
            "channels that match the weights and the groups");
     return {in(0).dtype, slide(w[0], std::span(w).subspan(2))};
+  }
+
+  const Dim& count() const { return sizes(list("count", 1))[0]; }
+
+  Type sort() const {
+    expect(only().rank() >= 1, "rows");
+    node_.integer("descending");
+    Shape shape = in(0).shape;
+    expect(count().lower() <= shape.back().upper(), "a count no larger than a row");
+    shape.back() = count();
+    return {DType::int64, shape};
+  }
+
+  Type suppress() const {
+    operands(3);
+    expect(is_float(in(0).dtype) && in(0).rank() == 3 && in(0).shape[2] == 4, "rows of boxes");
+    expect(in(1) == Type{DType::int64, {in(0).shape[0]}}, "an int64 length for each row");
+    expect(in(2) == Type{in(0).dtype, {}}, "a scalar of the boxes' dtype");
+    return {DType::int64, {in(0).shape[0], count()}};
+  }
+
+  Type resample() const {
+    operands(5);
+    expect(is_float(in(0).dtype) && in(0).rank() == 2, "a table of floats");
+    for (size_t i : {1, 2}) {
+      expect(in(i).dtype == DType::int64 && in(i).rank() == 3 && in(i).shape[0] == in(1).shape[0],
+             "as many sets of int64 taps down as across");
+      expect(in(i + 2) == Type{in(0).dtype, in(i).shape}, "a weight for each tap");
+    }
+    expect(node_.reduction() == Reduction::sum || node_.reduction() == Reduction::max,
+           "sum or max");
+    return {in(0).dtype, {in(1).shape[0], in(1).shape[1], in(2).shape[1], in(0).shape[1]}};
   }
 
   Type row_operator() const {

@@ -6,10 +6,10 @@ namespace tempra::ir {
 namespace {
 
 constexpr std::string_view kOps[] = {
-    "constant",  "dims",          "iota",        "map",    "reshape", "transpose",
-    "broadcast", "slice",         "pad",         "concat", "gather",  "scatter",
-    "reduce",    "window_reduce", "prefix_scan", "matmul", "conv",    "softmax",
-    "normalize", "attention",     "require",     "bind",   "if",      "while"};
+    "constant",    "dims",      "iota",    "map",    "reshape",  "transpose", "broadcast",
+    "slice",       "pad",       "concat",  "gather", "scatter",  "reduce",    "window_reduce",
+    "prefix_scan", "matmul",    "conv",    "sort",   "suppress", "resample",  "softmax",
+    "normalize",   "attention", "require", "bind",   "if",       "while"};
 static_assert(std::size(kOps) == static_cast<size_t>(Op::while_) + 1);
 
 constexpr std::string_view kReductions[] = {"none", "sum", "mean",   "product",

@@ -44,10 +44,25 @@ enum class Op : uint8_t {
   /// (x [n, c, spatial...]) reduction (sum or max), window, strides, dilations, before, after.
   /// Padding takes no part in the result.
   window_reduce,
-  prefix_scan,  ///< (x) axis: the inclusive running sum.
-  matmul,       ///< (a [..., m, k], b [..., k, n]) Leading axes broadcast.
+  /// (x) axis, reduction (sum, if it is left out, or product): the inclusive running result.
+  prefix_scan,
+  matmul,  ///< (a [..., m, k], b [..., k, n]) Leading axes broadcast.
   /// (x [n, c, spatial...], w [k, c / groups, window...]) strides, dilations, before, after, groups
   conv,
+  /// (x [..., n]) descending, count -> int64 [..., count]: where in its row each of the first
+  /// `count` (at most n) elements in sorted order lies. Equals keep their order, and NaN is
+  /// largest.
+  sort,
+  /// (boxes [r, n, 4], lengths: int64 [r], threshold: scalar) count -> int64 [r, count]. Goes
+  /// through the first `lengths` boxes of each row, and keeps each whose intersection over union
+  /// with no kept one exceeds the threshold. Gives the places of the first `count` kept, then -1.
+  /// A box is its two low coordinates and then its two high ones; an empty one overlaps nothing.
+  suppress,
+  /// (table [p, c], down [r, m, k], across [r, n, l], down weights, across weights) reduction (sum
+  /// or max) -> [r, m, n, c]. Folds row `down + across` of the table, times both weights, over each
+  /// pair from two lists of int64 taps. A list ends at its first negative tap. Over nothing the
+  /// result is 0, and a row past the table fails the run.
+  resample,
 
   // Composites: each has a decomposition into the above.
   softmax,  ///< (x) Over the last axis.

@@ -187,6 +187,9 @@ Tensor evaluate_node(const Node& node, const std::vector<Tensor>& inputs, const 
     case Op::prefix_scan: prefix_scan(call); break;
     case Op::matmul: matmul(call); break;
     case Op::conv: conv(call); break;
+    case Op::sort: sort(call); break;
+    case Op::suppress: suppress(call); break;
+    case Op::resample: resample(call); break;
     case Op::softmax: softmax(call); break;
     case Op::normalize: normalize(call); break;
     case Op::attention: attention(call); break;

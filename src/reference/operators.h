@@ -38,6 +38,10 @@ void reduce(const Call& call);
 void window_reduce(const Call& call);
 void prefix_scan(const Call& call);
 
+void sort(const Call& call);
+void suppress(const Call& call);
+void resample(const Call& call);
+
 /// For each place in the window, then each result pixel: the input pixel, or -1 in the padding.
 Ints window_pixels(const Call& call, const Ints& window);
 

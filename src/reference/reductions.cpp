@@ -152,11 +152,12 @@ void prefix_scan(const Call& call) {
   const Ints& shape = call.result.shape();
   int64_t axis = call.node.integer("axis");
   int64_t inner = count_between(shape, axis + 1, shape.size());
+  Reduction reduction = call.node.reduction();
   with_wide(call.result.dtype(), [&]<typename T>(T) {
     std::vector<T> values = load_all<T>(call.inputs[0]);
     for (int64_t i = 0; i < call.result.size(); ++i) {
       if (i / inner % shape[axis] != 0) {
-        values[i] = combine(Reduction::sum, values[i - inner], values[i]);
+        values[i] = combine(reduction, values[i - inner], values[i]);
       }
     }
     store(values.data(), call.result.size(), call.result, 0);

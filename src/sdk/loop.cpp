@@ -188,7 +188,8 @@ std::optional<LoopProgram> lower_epilogue(const Memory& memory, const ir::Node& 
 
 std::optional<LoopProgram> lower_fold(const Memory& memory, const ir::Node& anchor,
                                       const Placed& target) {
-  if (anchor.op < Op::reduce || anchor.op > Op::normalize) return std::nullopt;
+  bool folds = anchor.op >= Op::reduce && anchor.op <= Op::conv;
+  if (!folds && anchor.op != Op::softmax && anchor.op != Op::normalize) return std::nullopt;
   const ir::Graph& graph = memory.graph;
   bool reduces = anchor.op == Op::reduce;
   bool positional = reduces && anchor.reduction() >= ir::Reduction::argmax;
