@@ -1,5 +1,6 @@
 #include "elements.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -7,6 +8,7 @@
 #include <type_traits>
 
 #include "base/error.h"
+#include "base/storage_types.h"
 
 namespace tempra::cpu {
 namespace {
@@ -52,7 +54,9 @@ auto with_format(DType dtype, Use use) {
     case DType::uint16: return use(Plain<uint16_t, uint64_t>());
     case DType::uint32: return use(Plain<uint32_t, uint64_t>());
     case DType::uint64: return use(Plain<uint64_t, uint64_t>());
+    default: break;
   }
+  if (is_storage(dtype)) return use(Plain<uint8_t, uint64_t>());
   fail(ErrorCode::unsupported, "the CPU back end has no {}", dtype_name(dtype));
 }
 
@@ -242,7 +246,59 @@ void copy_floats(const Strided* operands, Strided to, int64_t rows, int64_t colu
   simd().copy(operands[0], to, rows, columns);
 }
 
+template <DType dtype>
+MapFunction small_float_cast(bool decodes) {
+  if (!decodes) return each<float, uint64_t>([](float x) { return encode_byte(dtype, x); });
+  return [](const Strided* operands, Strided to, int64_t rows, int64_t columns) {
+    static const auto values = [] {
+      std::array<float, 256> all{};
+      for (size_t byte = 0; byte < all.size(); ++byte) all[byte] = decode_byte(dtype, byte);
+      return all;
+    }();
+    convert<uint64_t, float>(operands[0], to, rows, columns, [](uint8_t x) { return values[x]; });
+  };
+}
+
+/// Both directions keep the low bits, and a decoded integer's `sign` spreads from there.
+template <int64_t mask, int64_t sign>
+MapFunction small_integer_cast(bool decodes) {
+  if (!decodes) return each<int64_t>([](int64_t x) { return x & mask; });
+  return each<int64_t>([](int64_t x) { return ((x & mask) ^ sign) - sign; });
+}
+
+MapFunction storage_cast(DType dtype, bool decodes) {
+  switch (dtype) {
+    case DType::float8_e4m3fn: return small_float_cast<DType::float8_e4m3fn>(decodes);
+    case DType::float8_e4m3fnuz: return small_float_cast<DType::float8_e4m3fnuz>(decodes);
+    case DType::float8_e5m2: return small_float_cast<DType::float8_e5m2>(decodes);
+    case DType::float8_e5m2fnuz: return small_float_cast<DType::float8_e5m2fnuz>(decodes);
+    case DType::float8_e8m0fnu: return small_float_cast<DType::float8_e8m0fnu>(decodes);
+    case DType::float4_e2m1fn: return small_float_cast<DType::float4_e2m1fn>(decodes);
+    case DType::int4: return small_integer_cast<15, 8>(decodes);
+    case DType::uint4: return small_integer_cast<15, 0>(decodes);
+    case DType::int2: return small_integer_cast<3, 2>(decodes);
+    default: return small_integer_cast<3, 0>(decodes);
+  }
+}
+
+MapFunction find_bitcast(DType from, DType to) {
+  return with_format(from, [&]<typename From>(From) {
+    return with_format(to, []<typename To>(To) -> MapFunction {
+      if constexpr (sizeof(typename From::Stored) == sizeof(typename To::Stored)) {
+        return each<typename From::Wide, typename To::Wide>([](typename From::Wide x) {
+          return To::widen(std::bit_cast<typename To::Stored>(From::narrow(x)));
+        });
+      } else {
+        return nullptr;
+      }
+    });
+  });
+}
+
 MapFunction find_cast(DType from, DType to) {
+  if (is_storage(from) != is_storage(to)) {
+    return storage_cast(is_storage(from) ? from : to, is_storage(from));
+  }
   if (wide(from) == DType::float32 && to == DType::float32) return copy_floats;
   if (wide(from) == DType::float32 && to == DType::float16) return round_to_float16;
   return with_wide(from, [&]<typename From>(From) {
@@ -254,6 +310,7 @@ MapFunction find_cast(DType from, DType to) {
 
 DType wide(DType dtype) {
   if (dtype == DType::float32 || dtype == DType::float64) return dtype;
+  if (is_storage(dtype)) return DType::uint64;
   if (!is_integer(dtype)) return DType::float32;
   return is_unsigned(dtype) ? DType::uint64 : DType::int64;
 }
@@ -298,6 +355,7 @@ void gather(DType dtype, const void* base, const int64_t* offsets, void* to, int
 
 MapFunction find_function(Opcode fn, DType operand, DType result) {
   if (fn == Opcode::cast) return find_cast(operand, result);
+  if (fn == Opcode::bitcast) return find_bitcast(operand, result);
   MapFunction found = wide(operand) == DType::float32 ? simd().map(fn) : nullptr;
   if (operand == DType::boolean && fn == Opcode::shift_left) {
     found = each<float>([](float a) { return a; });

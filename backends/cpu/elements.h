@@ -1,7 +1,7 @@
 // Blocks of elements of any dtype: moving them, and the scalar functions on them.
 //
 // Work is done in a dtype's wide form: float for float32, the half types and bool (0 or 1), double
-// for float64, and 64 bits for every integer.
+// for float64, and 64 bits for every integer and for the byte of a storage type.
 #pragma once
 
 #include <cstdint>

@@ -11,7 +11,8 @@
 
 namespace tempra {
 
-/// Element types, numbered as in ONNX.
+/// Element types, numbered as in ONNX. An element of fewer than 8 bits takes a byte of its own and
+/// lies in the low bits, as in ml_dtypes.
 enum class DType : int32_t {
   float32 = 1,
   uint8 = 2,
@@ -26,6 +27,16 @@ enum class DType : int32_t {
   uint32 = 12,
   uint64 = 13,
   bfloat16 = 16,
+  float8_e4m3fn = 17,
+  float8_e4m3fnuz = 18,
+  float8_e5m2 = 19,
+  float8_e5m2fnuz = 20,
+  uint4 = 21,
+  int4 = 22,
+  float4_e2m1fn = 23,
+  float8_e8m0fnu = 24,
+  uint2 = 25,
+  int2 = 26,
 };
 
 /// NumPy's name for the type: "float32", "bool", "bfloat16".

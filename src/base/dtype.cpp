@@ -1,12 +1,12 @@
 #include "base/dtype.h"
 
-#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
 #include <type_traits>
 
 #include "base/error.h"
+#include "base/storage_types.h"
 
 namespace tempra {
 namespace {
@@ -15,10 +15,11 @@ struct Row {
   DType dtype;
   std::string_view name;
   size_t size;
-  char kind;  // NumPy's letters: f, i, u, b.
+  char kind;  // NumPy's letters f, i, u and b, or F and I for the storage types.
+  int spare_bits = 0;
 };
 
-constexpr std::array<Row, 13> kRows = {{
+constexpr Row kRows[] = {
     {DType::float32, "float32", 4, 'f'},
     {DType::float16, "float16", 2, 'f'},
     {DType::int64, "int64", 8, 'i'},
@@ -32,7 +33,17 @@ constexpr std::array<Row, 13> kRows = {{
     {DType::uint16, "uint16", 2, 'u'},
     {DType::uint32, "uint32", 4, 'u'},
     {DType::uint64, "uint64", 8, 'u'},
-}};
+    {DType::float8_e4m3fn, "float8_e4m3fn", 1, 'F'},
+    {DType::float8_e4m3fnuz, "float8_e4m3fnuz", 1, 'F'},
+    {DType::float8_e5m2, "float8_e5m2", 1, 'F'},
+    {DType::float8_e5m2fnuz, "float8_e5m2fnuz", 1, 'F'},
+    {DType::float8_e8m0fnu, "float8_e8m0fnu", 1, 'F'},
+    {DType::float4_e2m1fn, "float4_e2m1fn", 1, 'F', 4},
+    {DType::int4, "int4", 1, 'I', 4},
+    {DType::uint4, "uint4", 1, 'I', 4},
+    {DType::int2, "int2", 1, 'I', 6},
+    {DType::uint2, "uint2", 1, 'I', 6},
+};
 
 const Row& row(DType dtype) {
   for (const Row& row : kRows) {
@@ -77,6 +88,16 @@ bool is_float(DType dtype) { return row(dtype).kind == 'f'; }
 bool is_half(DType dtype) { return dtype == DType::float16 || dtype == DType::bfloat16; }
 bool is_unsigned(DType dtype) { return row(dtype).kind == 'u'; }
 bool is_integer(DType dtype) { return row(dtype).kind == 'i' || is_unsigned(dtype); }
+bool is_storage(DType dtype) { return dtype > DType::bfloat16 && dtype <= DType::int2; }
+
+DType carrier(DType dtype) {
+  if (!is_storage(dtype)) return dtype;
+  return row(dtype).kind == 'F' ? DType::float32 : DType::int32;
+}
+
+int dtype_bits(DType dtype) {
+  return static_cast<int>(8 * dtype_size(dtype)) - row(dtype).spare_bits;
+}
 
 std::optional<DType> dtype_from_name(std::string_view name) {
   for (const Row& row : kRows) {
@@ -124,6 +145,7 @@ uint16_t to_bfloat16(float value) {
 }
 
 double get_double(const Tensor& tensor, int64_t index) {
+  if (is_storage(tensor.dtype())) return decode_byte(tensor.dtype(), tensor.data<uint8_t>()[index]);
   if (tensor.dtype() == DType::float16) return from_float16(tensor.data<uint16_t>()[index]);
   if (tensor.dtype() == DType::bfloat16) return from_bfloat16(tensor.data<uint16_t>()[index]);
   return with_element(tensor, index, [](auto value) { return static_cast<double>(value); });
@@ -141,6 +163,8 @@ void set_double(const Tensor& tensor, int64_t index, double value) {
     tensor.data<uint16_t>()[index] = to_bfloat16(static_cast<float>(value));
   } else if (tensor.dtype() == DType::boolean) {
     tensor.data<uint8_t>()[index] = value != 0;
+  } else if (is_storage(tensor.dtype())) {
+    tensor.data<uint8_t>()[index] = encode_byte(tensor.dtype(), static_cast<float>(value));
   } else {
     with_element(tensor, index, [&]<typename T>(T& element) { element = convert<T>(value); });
   }

@@ -13,6 +13,13 @@ bool is_float(DType dtype);
 bool is_half(DType dtype);
 bool is_integer(DType dtype);
 bool is_unsigned(DType dtype);
+/// The 8-bit floats and everything narrower. These are moved and cast, but have no arithmetic, and
+/// count neither as floats nor as integers.
+bool is_storage(DType dtype);
+/// What a storage type is cast to and from: float32 or int32. Any other type is its own.
+DType carrier(DType dtype);
+/// The bits of an element that have a meaning.
+int dtype_bits(DType dtype);
 std::optional<DType> dtype_from_name(std::string_view name);
 std::optional<DType> dtype_from_number(int64_t number);
 
@@ -24,6 +31,7 @@ uint16_t to_bfloat16(float value);
 
 /// Element access for host tensors of any type. It is slow: for constants, checks and tests.
 /// A float stored in an integer tensor is truncated and saturated, and NaN becomes 0.
+/// For a storage type, the double is the element's value and the integer is its byte.
 double get_double(const Tensor& tensor, int64_t index);
 int64_t get_integer(const Tensor& tensor, int64_t index);
 void set_double(const Tensor& tensor, int64_t index, double value);

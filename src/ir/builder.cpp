@@ -165,7 +165,16 @@ ValueId Builder::map(Opcode fn, std::vector<ValueId> operands) {
 
 ValueId Builder::cast(ValueId x, DType dtype) {
   if (graph_.dtype(x) == dtype) return x;
+  for (DType end : {graph_.dtype(x), dtype}) {
+    DType between = carrier(end);
+    if (between != graph_.dtype(x) && between != dtype) return cast(cast(x, between), dtype);
+  }
   return make(Op::map, {x}, {{"dtype", std::string(dtype_name(dtype))}});
+}
+
+ValueId Builder::bitcast(ValueId x, DType dtype) {
+  if (graph_.dtype(x) == dtype) return x;
+  return add({Op::map, Opcode::bitcast, {x}, {{"dtype", std::string(dtype_name(dtype))}}}, {})[0];
 }
 
 ValueId Builder::reshape(ValueId x, Shape shape) {

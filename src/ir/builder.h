@@ -70,7 +70,9 @@ class Builder {
   ValueId dims(Shape values, const Ints& shape);
   ValueId iota(Shape shape, int64_t axis);
   ValueId map(Opcode fn, std::vector<ValueId> operands);
+  /// Between any two dtypes: a storage type goes by way of its carrier.
   ValueId cast(ValueId x, DType dtype);
+  ValueId bitcast(ValueId x, DType dtype);
   ValueId reshape(ValueId x, Shape shape);
   ValueId transpose(ValueId x, const Ints& perm);
   ValueId broadcast(ValueId x, Shape shape);

@@ -1,6 +1,7 @@
 #include "ir/infer.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/dtype.h"
 #include "base/error.h"
@@ -13,6 +14,11 @@ class Inference {
   Inference(const Graph& graph, const Node& node) : graph_(graph), node_(node) {}
 
   std::vector<Type> run(const std::vector<Type>& declared) const {
+    if (computes()) {
+      for (ValueId input : node_.inputs) {
+        expect(!is_storage(graph_.dtype(input)), "a dtype that has arithmetic, by way of a cast");
+      }
+    }
     switch (node_.op) {
       case Op::constant: return {constant()};
       case Op::dims: return {dims()};
@@ -54,6 +60,17 @@ class Inference {
            return std::string(dtype_name(graph_.dtype(value))) +
                   shape_text(graph_.shape(value), name);
          }));
+  }
+
+  bool computes() const {
+    switch (node_.op) {
+      case Op::map: return info(node_.fn).signature < Signature::select;
+      case Op::scatter: return node_.reduction() != Reduction::none;
+      case Op::pad:
+      case Op::concat:
+      case Op::gather: return false;
+      default: return !is_view(node_.op) && !is_host(node_.op);
+    }
   }
 
   void operands(size_t count) const {
@@ -128,7 +145,13 @@ class Inference {
       case Signature::cast: {
         auto target = dtype_from_name(node_.text("dtype"));
         expect(target.has_value(), "a known dtype to cast to");
-        type.dtype = target.value_or(type.dtype);
+        DType from = std::exchange(type.dtype, target.value_or(type.dtype));
+        if (node_.fn == Opcode::bitcast) {
+          expect(dtype_bits(from) == dtype_bits(type.dtype), "a dtype with as many bits");
+        } else if (is_storage(from) || is_storage(type.dtype)) {
+          expect(carrier(from) == type.dtype || carrier(type.dtype) == from,
+                 "a cast between a storage type and its carrier");
+        }
         break;
       }
       default: break;

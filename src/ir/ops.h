@@ -19,7 +19,7 @@ enum class Op : uint8_t {
   dims,      ///< () values, shape: an int64 tensor of sizes, known on the host.
   iota,      ///< () shape, axis: each element's int64 index along `axis`.
 
-  /// (operands...) Node::fn applied to each element. Operands broadcast. A cast has `dtype`.
+  /// (operands...) Node::fn applied to each element. Operands broadcast. Casts have `dtype`.
   map,
 
   // Movement.
@@ -99,8 +99,13 @@ enum class Op : uint8_t {
 /// do. mod has the divisor's sign and fmod the dividend's. The bit operations are logical on bool.
 /// A shift by the width or more gives 0. A cast from float to integer truncates. wrap_index(i, n)
 /// is i, or i + n if i is negative; outside [0, n) the run fails and touches no other memory.
+/// bitcast reads an element's bits as another dtype with as many.
+///
+/// The storage types (see base/dtype.h) take only movement, select, bitcast, and a cast to or from
+/// their carrier, which converts as base/storage_types.h says.
 #define TEMPRA_OPCODES(X) \
   X(cast, 1, cast)        \
+  X(bitcast, 1, cast)     \
   X(neg, 1, number)       \
   X(abs, 1, number)       \
   X(sign, 1, number)      \

@@ -18,6 +18,7 @@ bool is_commutative(Opcode fn) {
 
 /// Whether `to` holds every value of `from`.
 bool is_lossless(DType from, DType to) {
+  if (is_storage(from) || is_storage(to)) return false;
   if (from == DType::boolean) return true;
   if (dtype_size(to) <= dtype_size(from)) return false;
   if (is_float(from)) return is_float(to);
@@ -100,7 +101,8 @@ Result simplify_map(Expr x) {
   switch (fn) {
     case Opcode::cast:
       if (x[0].dtype() == x.dtype()) return x[0];
-      if (!x[0].is(Opcode::cast) || !is_lossless(x[0][0].dtype(), x[0].dtype())) break;
+      if (is_storage(x.dtype()) || !x[0].is(Opcode::cast)) break;
+      if (!is_lossless(x[0][0].dtype(), x[0].dtype())) break;
       // An integer that goes through a float saturates where it would wrap.
       if (is_integer(x[0][0].dtype()) && is_float(x[0].dtype()) && is_integer(x.dtype())) break;
       return x[0][0].cast(x.dtype());

@@ -163,11 +163,23 @@ class Converter {
     return {node.op == Op::map ? wide_ : narrow_, Need::narrow};
   }
 
+  /// Whether the node works on an encoding, so that its operand and result keep their dtypes.
+  bool reads_bits(const Node& node) const {
+    if (!node.is(Opcode::cast)) return node.is(Opcode::bitcast);
+    return is_storage(source_.dtype(node.inputs[0])) || is_storage(source_.dtype(node.output()));
+  }
+
   void convert(const Node& node) {
     ValueId output = node.output();
     if (ir::is_view(node.op) && is_real(output) && needs_[node.inputs[0]] != Need::narrow) {
       needs_[output] = needs_[node.inputs[0]];
       return;  // Each reader gets the view, of the operand in its own type.
+    }
+    if (reads_bits(node)) {
+      ValueId from = node.inputs[0];
+      mapped_[output] = builder_.copy(source_, node, {get(from, source_.dtype(from))})[0];
+      needs_[output] = Need::wide;
+      return;
     }
     Choice choice = choose(node);
     if (node.op == Op::constant) {

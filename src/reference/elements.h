@@ -13,6 +13,7 @@ namespace tempra::reference {
 using ir::Ints;
 
 /// Reads `count` elements, `stride` apart. Wide is double, int64_t or uint64_t.
+/// Here and in `store`, an element of a storage type is its byte.
 template <typename Wide>
 void load(const Tensor& tensor, int64_t offset, int64_t stride, int64_t count, Wide* to);
 /// Writes `count` neighbours. Floats are rounded, or truncated and saturated; integers wrap.

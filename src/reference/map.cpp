@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/storage_types.h"
 #include "reference/operators.h"
 
 namespace tempra::reference {
@@ -143,6 +144,36 @@ void apply(Opcode fn, Chunk<T>& c, DType dtype) {
   }
 }
 
+/// A cast between a storage type and its carrier.
+void cast_storage(const Tensor& from, const Tensor& to) {
+  bool reals = is_float(carrier(from.dtype()));
+  if (!is_storage(from.dtype())) {
+    int mask = (1 << dtype_bits(to.dtype())) - 1;
+    for (int64_t i = 0; i < to.size(); ++i) {
+      to.data<uint8_t>()[i] =
+          reals ? encode_byte(to.dtype(), from.data<float>()[i]) : from.data<int32_t>()[i] & mask;
+    }
+    return;
+  }
+  for (int64_t i = 0; i < to.size(); ++i) {
+    float value = decode_byte(from.dtype(), from.data<uint8_t>()[i]);
+    if (reals) {
+      to.data<float>()[i] = value;
+    } else {
+      to.data<int32_t>()[i] = static_cast<int32_t>(value);
+    }
+  }
+}
+
+void bitcast(const Tensor& from, const Tensor& to) {
+  const auto* bytes = from.data<uint8_t>();
+  if (to.dtype() == DType::boolean) {
+    std::transform(bytes, bytes + to.size(), to.data<uint8_t>(), [](uint8_t x) { return x != 0; });
+  } else {
+    std::copy_n(bytes, to.byte_size(), to.data<uint8_t>());
+  }
+}
+
 }  // namespace
 
 int64_t wrap_index(int64_t index, int64_t size) {
@@ -154,6 +185,11 @@ int64_t wrap_index(int64_t index, int64_t size) {
 }
 
 void map(const Call& call) {
+  if (call.node.fn == Opcode::bitcast) return bitcast(call.inputs[0], call.result);
+  if (call.node.fn == Opcode::cast && call.inputs[0].dtype() != call.result.dtype() &&
+      (is_storage(call.inputs[0].dtype()) || is_storage(call.result.dtype()))) {
+    return cast_storage(call.inputs[0], call.result);
+  }
   const Ints& shape = call.result.shape();
   std::vector<Ints> strides = {strides_of(shape)};
   for (const Tensor& input : call.inputs)

@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/storage_types.h"
 #include "sdk/printer.h"
 
 namespace tempra::sdk {
@@ -69,7 +70,34 @@ std::string integer_call(Opcode fn, DType dtype, const std::vector<std::string>&
   }
 }
 
+/// A cast from a storage type to its carrier, or back.
+std::string storage_cast(DType dtype, bool decodes, const std::string& x) {
+  if (carrier(dtype) == DType::int32) {
+    int mask = (1 << dtype_bits(dtype)) - 1;
+    int sign = decodes ? static_cast<int>(-lowest_value(dtype)) : 0;
+    return fmt::format("(({0} & {1}) ^ {2}) - {2}", x, mask, sign);
+  }
+  std::string_view way = decodes ? "from" : "to";
+  if (dtype == DType::float8_e8m0fnu) return fmt::format("{}_power_of_two({})", way, x);
+  const Minifloat& f = minifloat(dtype);
+  return fmt::format("{}_minifloat({}, {}, {}, {}, {}, {}, {})", way, x, f.mantissa, f.bias, f.sign,
+                     f.largest, f.overflow, f.nan);
+}
+
+std::string bitcast(DType from, DType to, std::string x) {
+  if (is_half(from)) x = fmt::format("to_{}({})", dtype_name(from), x);
+  if (from == DType::float32) x = fmt::format("BITS_OF({})", x);
+  if (from == DType::float64) x = fmt::format("BITS_OF_DOUBLE({})", x);
+  if (is_half(to)) return fmt::format("from_{}((u16){})", dtype_name(to), x);
+  if (to == DType::float32) return fmt::format("FLOAT_BITS((u32){})", x);
+  if (to == DType::float64) return fmt::format("DOUBLE_BITS({})", x);
+  return to == DType::boolean ? x + " != 0" : x;
+}
+
 std::string cast(DType from, DType to, const std::string& x) {
+  if (is_storage(from) != is_storage(to)) {
+    return storage_cast(is_storage(from) ? from : to, is_storage(from), x);
+  }
   if (to == DType::boolean) return x + " != 0";
   if (is_half(to)) return fmt::format("from_{0}(to_{0}((float){1}))", dtype_name(to), x);
   if (!is_float(from) || is_float(to)) return x;
@@ -111,6 +139,7 @@ std::string scalar_call(Opcode fn, DType from, DType to, const std::vector<std::
   std::string text;
   switch (fn) {
     case Opcode::cast: text = cast(from, to, x[0]); break;
+    case Opcode::bitcast: text = bitcast(from, to, x[0]); break;
     case Opcode::select: text = fmt::format("{} ? {} : {}", x[0], x[1], x[2]); break;
     case Opcode::is_nan: text = x[0] + " != " + x[0]; break;
     case Opcode::equal: text = x[0] + " == " + x[1]; break;

@@ -26,6 +26,7 @@ typedef ulong u64;
 #define FLOAT_BITS(bits) as_float(bits)
 #define DOUBLE_BITS(bits) as_double((u64)(bits))
 #define BITS_OF(value) as_uint(value)
+#define BITS_OF_DOUBLE(value) as_ulong(value)
 
 // A buffer is a memory object and an offset in bytes.
 #define INPUT(type, name) __global char *name##_base, u64 name##_offset

@@ -21,6 +21,7 @@ typedef unsigned long long u64;
 #define FLOAT_BITS(bits) __uint_as_float(bits)
 #define DOUBLE_BITS(bits) __longlong_as_double(bits)
 #define BITS_OF(value) __float_as_uint(value)
+#define BITS_OF_DOUBLE(value) __double_as_longlong(value)
 
 // An input is not restrict: that would let the compiler read it before AWAIT_INPUTS.
 #define INPUT(type, name) const type* name

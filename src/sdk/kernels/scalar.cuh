@@ -14,6 +14,38 @@ FUNCTION u16 to_bfloat16(float value) {
   return value != value ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
 
+// The small floats. The parameters after the first are those of Minifloat in base/storage_types.h.
+FUNCTION float from_minifloat(u32 byte, u32 mantissa, u32 bias, u32 sign, u32 largest, u32 overflow,
+                              u32 not_a_number) {
+  u32 code = byte & (sign - 1);
+  u32 bits = (code + ((127 - bias) << mantissa)) << (23 - mantissa);
+  if (code >> mantissa == 0) bits = BITS_OF(code * FLOAT_BITS((128 - bias - mantissa) << 23));
+  if (code > largest) bits = code == overflow && code != not_a_number ? 0x7f800000 : 0x7fc00000;
+  if (overflow == sign && byte == sign) bits = 0x7fc00000;
+  return FLOAT_BITS(byte & sign ? bits | 0x80000000u : bits);
+}
+
+FUNCTION u32 to_minifloat(float value, u32 mantissa, u32 bias, u32 sign, u32 largest, u32 overflow,
+                          u32 not_a_number) {
+  u32 bits = BITS_OF(value) & 0x7fffffff;
+  u32 dropped = 23 - mantissa;
+  u32 rounded = (bits + (1u << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped;
+  u32 code = bits >> 23 > 127 - bias
+                 ? rounded - ((127 - bias) << mantissa)
+                 : (u32)rint(FLOAT_BITS(bits) * FLOAT_BITS((126 + bias + mantissa) << 23));
+  if (code > largest) code = bits > 0x7f800000 ? not_a_number : overflow;
+  return BITS_OF(value) >> 31 == 0 || (code == 0 && overflow == sign) ? code : code | sign;
+}
+
+FUNCTION float from_power_of_two(u32 byte) {
+  return FLOAT_BITS(byte == 0 ? 0x400000u : byte == 0xff ? 0x7fc00000u : byte << 23);
+}
+
+FUNCTION u32 to_power_of_two(float value) {
+  u32 bits = BITS_OF(value);
+  return bits == 0 || bits >= 0x7f800000 ? 0xff : bits < 0x600000 ? 0 : (bits + 0x400000) >> 23;
+}
+
 #define SMOOTH_FUNCTIONS(T, suffix)                                                       \
   FUNCTION T exp_##suffix(T x) { return exp(x); }                                         \
   FUNCTION T div_##suffix(T a, T b) { return a / b; }                                     \
