@@ -138,6 +138,12 @@ void Stream::follow(sdk::Event& event) {
         "ordering two streams");
 }
 
+bool Stream::lend(void (*body)(void*, void*), void* user) {
+  Scope scope(context_);
+  body(user, get());
+  return true;
+}
+
 void Stream::begin_capture(uint32_t lanes) {
   Scope scope(context_);
   expect_uncaptured(stream_);

@@ -98,6 +98,7 @@ class Stream : public sdk::Stream {
   std::unique_ptr<sdk::Event> make_event() override;
   void record(sdk::Event& event) override;
   void follow(sdk::Event& event) override;
+  bool lend(void (*body)(void* user, void* native), void* user) override;
   void begin_capture(uint32_t lanes) override;
   void select_lane(uint32_t lane) noexcept override { lane_ = lane; }
   std::unique_ptr<sdk::CapturedGraph> end_capture() override;

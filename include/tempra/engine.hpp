@@ -27,7 +27,10 @@ struct DimInfo {
 struct TensorInfo {
   std::string name;
   DType dtype = DType::float32;
-  std::vector<DimInfo> shape;
+  std::vector<DimInfo> shape;  ///< For a sequence, that of its items.
+  bool ranked = true;          ///< If false, even the rank varies, and `shape` is empty.
+  bool sequence = false;
+  bool optional = false;  ///< It may be `Tensor::none()`. Such an input may also be left out.
 };
 
 /// The end of one enqueued run.

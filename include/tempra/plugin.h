@@ -201,6 +201,10 @@ typedef struct tempra_plugin {
   int (*end_capture)(tempra_stream* stream, tempra_graph** graph);
   int (*launch_graph)(tempra_graph* graph, tempra_stream* stream);
   void (*destroy_graph)(tempra_graph* graph);
+
+  /* Calls `body` with the device current and the native stream, so that it can start work of its
+   * own there. It fails as `unsupported` where the device has no such stream. */
+  int (*lend_stream)(tempra_stream* stream, void (*body)(void* user, void* native), void* user);
 } tempra_plugin;
 
 __attribute__((visibility("default"))) const tempra_plugin* tempra_plugin_entry(

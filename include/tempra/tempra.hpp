@@ -19,6 +19,8 @@
 #include "tempra/tactics.hpp"
 #include "tempra/tensor.hpp"
 
+struct tempra_operator;  // NOLINT(readability-identifier-naming): C, in tempra/operator.h.
+
 namespace tempra {
 
 TEMPRA_API std::string_view version();
@@ -59,6 +61,8 @@ struct LoadOptions {
   std::optional<uint64_t> workspace;  ///< The most bytes of scratch memory that a tactic may use.
 
   TacticSelector selector;
+  /// Where a model that is given as bytes keeps its external data.
+  std::filesystem::path data_folder;
 };
 
 struct BuildOptions : LoadOptions {
@@ -67,11 +71,18 @@ struct BuildOptions : LoadOptions {
   /// More sets of ranges for the same inputs, after `shapes` if that has any. Each is tuned for
   /// itself, and a run must lie within one of them.
   std::vector<std::map<std::string, ShapeRange>> profiles;
+  /// Inputs that have an initializer are constants. Those named here become optional inputs.
+  std::vector<std::string> feed;
 };
+
+/// Makes a custom operator known to every later build and load in this process.
+TEMPRA_API void register_operator(const tempra_operator& custom);
+/// Registers the operators of a shared library, which stays loaded.
+TEMPRA_API void load_operators(const std::filesystem::path& library);
 
 /// Tunes an ONNX model for a device. Given an engine file instead, it adds a plan for the device.
 TEMPRA_API Engine build(const std::filesystem::path& model, const BuildOptions& options = {});
-/// Builds from the bytes of an ONNX file that has no external data.
+/// Builds from the bytes of an ONNX file.
 TEMPRA_API Engine build(std::span<const std::byte> model, const BuildOptions& options = {});
 
 /// Opens an engine file. Where it has no plan for the device, it is tuned anew and the log says so.

@@ -21,6 +21,7 @@ enum class DType : int32_t {
   int16 = 5,
   int32 = 6,
   int64 = 7,
+  string = 8,  ///< On the host alone. An element is a std::string.
   boolean = 9,
   float16 = 10,
   float64 = 11,
@@ -57,16 +58,26 @@ struct TEMPRA_API Device {
   bool operator==(const Device&) const = default;
 };
 
-/// A dense row-major array. Copies of a Tensor share its memory.
+/// A dense row-major array; or, as some models take and give, a sequence of those, or nothing.
+/// Copies of a Tensor share its memory.
 class TEMPRA_API Tensor {
  public:
+  enum class Kind { array, sequence, none };
+
   Tensor() = default;
-  /// Allocates host memory, aligned to 64 bytes and not initialized.
+  /// Allocates host memory, aligned to 64 bytes and not initialized. Strings start empty.
   Tensor(DType dtype, std::vector<int64_t> shape);
   /// Wraps the caller's memory. `owner`, if given, lives as long as any copy of the tensor.
   static Tensor view(void* data, DType dtype, std::vector<int64_t> shape, Device device = {},
                      std::shared_ptr<void> owner = {});
+  /// The items must be arrays of this dtype. The sequence itself has no elements.
+  static Tensor sequence(DType dtype, std::vector<Tensor> items);
+  /// An optional input or output that has no value.
+  static Tensor none();
 
+  Kind kind() const { return kind_; }
+  /// Empty, unless it is a sequence.
+  const std::vector<Tensor>& items() const;
   DType dtype() const { return dtype_; }
   const std::vector<int64_t>& shape() const { return shape_; }
   const Device& device() const { return device_; }
@@ -81,6 +92,7 @@ class TEMPRA_API Tensor {
 
  private:
   DType dtype_ = DType::float32;
+  Kind kind_ = Kind::array;
   std::vector<int64_t> shape_ = {0};
   int64_t size_ = 0;
   Device device_;

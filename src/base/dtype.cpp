@@ -15,7 +15,7 @@ struct Row {
   DType dtype;
   std::string_view name;
   size_t size;
-  char kind;  // NumPy's letters f, i, u and b, or F and I for the storage types.
+  char kind;  // NumPy's letters f, i, u, b and O, or F and I for the storage types.
   int spare_bits = 0;
 };
 
@@ -43,6 +43,7 @@ constexpr Row kRows[] = {
     {DType::uint4, "uint4", 1, 'I', 4},
     {DType::int2, "int2", 1, 'I', 6},
     {DType::uint2, "uint2", 1, 'I', 6},
+    {DType::string, "string", sizeof(std::string), 'O'},
 };
 
 const Row& row(DType dtype) {
@@ -101,14 +102,14 @@ int dtype_bits(DType dtype) {
 
 std::optional<DType> dtype_from_name(std::string_view name) {
   for (const Row& row : kRows) {
-    if (row.name == name) return row.dtype;
+    if (row.name == name && row.dtype != DType::string) return row.dtype;
   }
   return std::nullopt;
 }
 
 std::optional<DType> dtype_from_number(int64_t number) {
   for (const Row& row : kRows) {
-    if (static_cast<int64_t>(row.dtype) == number) return row.dtype;
+    if (static_cast<int64_t>(row.dtype) == number && row.dtype != DType::string) return row.dtype;
   }
   return std::nullopt;
 }

@@ -20,6 +20,7 @@ bool is_storage(DType dtype);
 DType carrier(DType dtype);
 /// The bits of an element that have a meaning.
 int dtype_bits(DType dtype);
+/// These two give the types that a graph may hold, so never string.
 std::optional<DType> dtype_from_name(std::string_view name);
 std::optional<DType> dtype_from_number(int64_t number);
 

@@ -34,6 +34,12 @@ std::string Device::id() const {
 
 Tensor::Tensor(DType dtype, std::vector<int64_t> shape)
     : dtype_(dtype), shape_(std::move(shape)), size_(element_count(shape_)) {
+  if (dtype == DType::string) {
+    auto strings = std::make_shared<std::vector<std::string>>(size_);
+    data_ = strings->data();
+    owner_ = std::move(strings);
+    return;
+  }
   constexpr size_t kAlignment = 64;
   data_ = std::aligned_alloc(kAlignment, (byte_size() / kAlignment + 1) * kAlignment);
   if (data_ == nullptr) {
@@ -53,6 +59,32 @@ Tensor Tensor::view(void* data, DType dtype, std::vector<int64_t> shape, Device 
   tensor.data_ = data;
   tensor.owner_ = std::move(owner);
   return tensor;
+}
+
+Tensor Tensor::sequence(DType dtype, std::vector<Tensor> items) {
+  for (const Tensor& item : items) {
+    if (item.kind_ == Kind::array && item.dtype_ == dtype) continue;
+    fail(ErrorCode::invalid_argument, "expected a sequence of {} arrays, but item {} is {}",
+         dtype_name(dtype), &item - items.data(),
+         item.kind_ == Kind::array ? dtype_name(item.dtype_) : "no array");
+  }
+  Tensor tensor;
+  tensor.dtype_ = dtype;
+  tensor.kind_ = Kind::sequence;
+  tensor.owner_ = std::make_shared<std::vector<Tensor>>(std::move(items));
+  return tensor;
+}
+
+Tensor Tensor::none() {
+  Tensor tensor;
+  tensor.kind_ = Kind::none;
+  return tensor;
+}
+
+const std::vector<Tensor>& Tensor::items() const {
+  static const std::vector<Tensor> no_items;
+  bool has_items = kind_ == Kind::sequence && owner_ != nullptr;
+  return has_items ? *static_cast<const std::vector<Tensor>*>(owner_.get()) : no_items;
 }
 
 }  // namespace tempra

@@ -70,6 +70,11 @@ Ints Node::ints(std::string_view name) const { return evaluate(dims(name)); }
 const Tensor& Node::tensor(std::string_view name) const { return attribute<Tensor>(*this, name); }
 const Graph& Node::graph(std::string_view name) const { return *attribute<GraphPtr>(*this, name); }
 
+bool Node::has(std::string_view name) const {
+  return std::any_of(attributes.begin(), attributes.end(),
+                     [&](const auto& entry) { return entry.first == name; });
+}
+
 const std::string& Node::text(std::string_view name) const {
   return attribute<std::string>(*this, name);
 }

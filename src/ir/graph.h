@@ -79,6 +79,7 @@ struct Node {
   /// The opcode's name for a map node, else the operator's.
   std::string_view name() const;
 
+  bool has(std::string_view name) const;
   // Attributes by name. One that is missing or of another kind is an error.
   int64_t integer(std::string_view name) const;
   double real(std::string_view name) const;

@@ -47,6 +47,7 @@ class Inference {
       case Op::bind: bind(); return {};
       case Op::if_: branch(declared); return declared;
       case Op::while_: loop(declared); return declared;
+      case Op::call: call(); return declared;
     }
     return {};
   }
@@ -405,6 +406,12 @@ class Inference {
     for (int64_t id : node_.ints("symbols")) graph_.symbols->dim(static_cast<int>(id));
   }
 
+  void call() const {
+    node_.text("callee");
+    node_.integer("version");
+    node_.text("settings");
+  }
+
   void expect_condition(const Type& type) const {
     expect(type.dtype == DType::boolean && type.size() == 1, "one bool as the condition");
   }
@@ -434,6 +441,7 @@ class Inference {
   void loop(const std::vector<Type>& results) const {
     const Graph& body = node_.graph("body");
     expect_arguments(body);
+    if (node_.has("trips")) list("trips", 1);
     auto carried = static_cast<size_t>(node_.integer("carried"));
     expect(body.outputs.size() == results.size() + 1 && carried <= results.size(),
            "a body that gives the condition and each result");

@@ -9,8 +9,8 @@ constexpr std::string_view kOps[] = {
     "constant",    "dims",      "iota",    "map",    "reshape",  "transpose", "broadcast",
     "slice",       "pad",       "concat",  "gather", "scatter",  "reduce",    "window_reduce",
     "prefix_scan", "matmul",    "conv",    "sort",   "suppress", "resample",  "softmax",
-    "normalize",   "attention", "require", "bind",   "if",       "while"};
-static_assert(std::size(kOps) == static_cast<size_t>(Op::while_) + 1);
+    "normalize",   "attention", "require", "bind",   "if",       "while",     "call"};
+static_assert(std::size(kOps) == static_cast<size_t>(Op::call) + 1);
 
 constexpr std::string_view kReductions[] = {"none", "sum", "mean",   "product",
                                             "max",  "min", "argmax", "argmin"};
@@ -53,7 +53,7 @@ bool is_view(Op op) {
 bool is_composite(Op op) { return op == Op::softmax || op == Op::normalize || op == Op::attention; }
 
 bool is_host(Op op) {
-  return op == Op::require || op == Op::bind || op == Op::if_ || op == Op::while_;
+  return op == Op::require || op == Op::bind || op == Op::if_ || op == Op::while_ || op == Op::call;
 }
 
 }  // namespace tempra::ir

@@ -89,7 +89,11 @@ enum class Op : uint8_t {
   /// holds. Results are the last carried values, then each scanned value stacked on a new first
   /// axis. Symbols that are new in the body's inputs take their values on each trip, and those new
   /// in the results at the end (after no trips, a scanned value's new symbols are 0).
+  /// With `trips`, a list of one size, the body runs that often and no condition is read.
   while_,
+  /// (operands...) callee, version, settings: a function that src/calls finds by name and version.
+  /// A result's size that is a symbol with no value yet takes the size that the function gave.
+  call,
 };
 
 /// The scalar functions: name, operand count, and the operand and result types.

@@ -26,6 +26,14 @@ bool Call::has(size_t input) const {
 }
 
 Value Call::operator[](size_t input) const {
+  Value x = any(input);
+  if (x.compound != nullptr) {
+    unsupported(fmt::format("anything but a tensor of numbers as input {}", input));
+  }
+  return x;
+}
+
+Value Call::any(size_t input) const {
   if (!has(input)) fail(ErrorCode::invalid_model, "input {} is missing", input);
   return scope.find(node_.inputs[input]);
 }

@@ -29,7 +29,11 @@ class Call {
   Value list(const Shape& sizes) const { return value(builder.dims(sizes, {std::ssize(sizes)})); }
 
   bool has(size_t input) const;
+  /// An input that must be a numeric tensor.
   Value operator[](size_t input) const;
+  /// An input that may also be strings, a sequence or an optional: see compound.h.
+  Value any(size_t input) const;
+  const NodeProto& node() const { return node_; }
   std::vector<Value> inputs() const;
   size_t output_count() const { return node_.outputs.size(); }
   bool wants(size_t output) const;

@@ -26,6 +26,7 @@ struct AttributeProto {
   std::string_view text;
   std::vector<std::string_view> texts;
   std::optional<std::string_view> tensor;  ///< A TensorProto, still encoded.
+  std::optional<std::string_view> type;    ///< A TypeProto, still encoded.
   std::shared_ptr<GraphProto> graph;
 };
 
@@ -49,7 +50,9 @@ struct DimProto {
 
 struct ValueProto {
   std::string_view name;
-  bool is_tensor = false;
+  bool is_tensor = false;  ///< A plain one. For the next two, the rest describes what they hold.
+  bool is_sequence = false;
+  bool is_optional = false;
   int64_t dtype = 0;
   std::optional<std::vector<DimProto>> shape;
 };
@@ -69,6 +72,7 @@ struct FunctionProto {
 
 struct ModelProto {
   int64_t opset = 0;
+  std::map<std::string_view, int64_t> opsets;  ///< Of the other domains.
   GraphProto graph;
   std::map<std::string, FunctionProto> functions;
 
@@ -79,6 +83,11 @@ struct ModelProto {
 /// `what` names the bytes in errors.
 ModelProto parse_model(std::string_view bytes, std::string_view what);
 
+/// Reads a TypeProto. The dtype is 0 for a type that is not made of tensors, such as a map.
+ValueProto parse_type(std::string_view bytes);
+/// A TensorProto as a tensor of strings, or nothing if it holds numbers.
+std::optional<Tensor> read_strings(std::string_view encoded);
+
 /// The dtype with this number in ONNX. One that Tempra lacks is an error.
 DType to_dtype(int64_t number);
 
@@ -87,6 +96,8 @@ class TensorReader {
  public:
   /// For bytes that belong to the caller: tensors are copies, and external data is an error.
   TensorReader() = default;
+  /// The same, with external data in `folder`.
+  explicit TensorReader(std::filesystem::path folder) : folder_(std::move(folder)) {}
   /// For the model at `path`, which is mapped as `file`.
   TensorReader(std::filesystem::path path, std::shared_ptr<MappedFile> file)
       : path_(std::move(path)), file_(std::move(file)) {}
@@ -96,6 +107,7 @@ class TensorReader {
  private:
   std::shared_ptr<MappedFile> open_external(std::string_view location);
 
+  std::filesystem::path folder_;
   std::filesystem::path path_;
   std::shared_ptr<MappedFile> file_;
   std::map<std::string_view, std::shared_ptr<MappedFile>> external_;

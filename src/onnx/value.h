@@ -15,10 +15,14 @@ using ir::Opcode;
 using ir::Reduction;
 using reference::FoldingBuilder;
 
+struct Compound;
+
 /// A value of a graph that is being built. An axis may count from the end, and is checked.
 struct Value {
   FoldingBuilder* builder = nullptr;
   ir::ValueId id = -1;
+  /// Null for a numeric tensor of known rank, which is all that the methods below are for.
+  const Compound* compound = nullptr;
 
   Value with(ir::ValueId other) const { return {builder, other}; }
 

@@ -11,6 +11,7 @@
 
 #include "base/file.h"
 #include "ir/graph.h"
+#include "ir/ports.h"
 #include "tempra/engine.hpp"
 
 namespace tempra::plan {
@@ -60,7 +61,7 @@ struct Value {
 
 /// A launch, or one of the IR's host operators with the meaning that ir/ops.h gives it.
 struct Step {
-  enum class Kind { launch, require, bind, branch, loop };
+  enum class Kind { launch, require, bind, branch, loop, call };
 
   Kind kind = Kind::launch;
   std::string name;
@@ -74,6 +75,13 @@ struct Step {
   int carried = 0;
   Dim zero;  ///< What a require checks.
   std::string message;
+  /// A branch's condition or a loop's trips, where the host knows that without asking the device.
+  std::optional<Dim> count;
+  // For a call.
+  std::string callee;
+  int64_t version = 0;
+  std::string settings;
+  bool on_host = false;  ///< Whether it has its operands copied there.
 };
 
 struct Block {
@@ -145,6 +153,7 @@ struct Model {
   std::vector<TensorInfo> outputs() const;
 
   ir::Graph graph;
+  ir::Ports ports;
   uint32_t region_flags = 0;
   std::string origin;  ///< In JSON, the options that made the graph from its ONNX file.
   std::vector<Weight> weights;

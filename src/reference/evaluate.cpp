@@ -118,7 +118,9 @@ class Evaluator {
     auto carried = static_cast<size_t>(node.integer("carried"));
     Tensors arguments(inputs.begin() + 1, inputs.end());
     std::vector<Tensors> scanned(node.outputs.size());
-    for (bool going = is_true(inputs[0]); going;) {
+    bool counted = node.has("trips");
+    int64_t left = counted ? node.dims("trips")[0].evaluate(symbols_) : 0;
+    for (bool going = is_true(inputs[0]); counted ? left-- > 0 : going;) {
       Tensors results = Evaluator(node.graph("body"), symbols_).run(arguments);
       going = is_true(results[0]);
       std::copy_n(results.begin() + 1, carried, arguments.begin());

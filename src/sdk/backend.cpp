@@ -160,6 +160,12 @@ void add_streams(tempra_plugin& table) {
     return guarded([&] { get(stream).follow(get(event)); });
   };
   table.destroy_event = destroy;
+  table.lend_stream = [](tempra_stream* stream, void (*body)(void*, void*), void* user) {
+    return guarded([&] {
+      if (get(stream).lend(body, user)) return;
+      fail(ErrorCode::unsupported, "the device has no stream that a custom operator can use");
+    });
+  };
 }
 
 void add_kernels(tempra_plugin& table) {

@@ -63,6 +63,8 @@ struct Stream : Interface {
   virtual std::unique_ptr<Event> make_event() = 0;
   virtual void record(Event& event) = 0;
   virtual void follow(Event& event) { event.wait(); }
+  /// False where there is no native stream.
+  virtual bool lend(void (* /*body*/)(void* user, void* native), void* /*user*/) { return false; }
   // For a back end that captures.
   virtual void begin_capture(uint32_t /*lanes*/) {}
   virtual void select_lane(uint32_t /*lane*/) noexcept {}
