@@ -41,7 +41,7 @@ TensorProto parse_tensor(std::string_view bytes) try {
       case 13: {
         std::string_view entry[2];
         for (Fields part(field.bytes()); part.next();) {
-          if (part.number() <= 2) entry[part.number() - 1] = part.bytes();
+          if (uint32_t number = part.number(); number <= 2) entry[number - 1] = part.bytes();
         }
         tensor.external[entry[0]] = entry[1];
         break;
