@@ -12,6 +12,8 @@ std::span<const Lowering> reduction_operators();
 std::span<const Lowering> normalization_operators();
 std::span<const Lowering> window_operators();
 std::span<const Lowering> product_operators();
+std::span<const Lowering> attention_operators();
+std::span<const Lowering> loss_operators();
 std::span<const Lowering> control_operators();
 
 std::span<const Family> families() {
@@ -23,6 +25,8 @@ std::span<const Family> families() {
       {"Normalization", normalization_operators},
       {"Windows", window_operators},
       {"Products", product_operators},
+      {"Attention", attention_operators},
+      {"Losses", loss_operators},
       {"Control flow", control_operators},
   };
   return kFamilies;

@@ -56,15 +56,36 @@ Results layer_normalization(Call& c) {
 }
 
 Results batch_normalization(Call& c) {
-  c.accept("momentum");
-  if (c.flag("training_mode") || !c.flag("is_test", true)) unsupported("training mode");
-  if (!c.flag("spatial", true)) unsupported("spatial = 0");
+  double momentum = c.real("momentum", 0.9);
+  // Before opset 14, asking for the statistics is what turns training on.
+  bool training = c.flag("training_mode") || !c.flag("is_test", true) || c.wants(1) || c.wants(2);
   Value x = c[0].rank() == 1 ? c[0].reshape({c[0].size(), 1}) : c[0];
-  auto statistic = [&](size_t input) { return c[input].cast(x.wide().dtype()); };
-  Value scale = statistic(1) / (statistic(4) + epsilon(c)).map(Opcode::sqrt);
-  Value shift = statistic(2) - statistic(3) * scale;
-  x = x * per_channel(scale.cast(x.dtype()), x) + per_channel(shift.cast(x.dtype()), x);
-  return x.reshape(c[0].shape());
+  if (!c.flag("spatial", true)) x = as_rows(x, 1);
+  auto statistic = [&](size_t input) {
+    return c[input].cast(x.wide().dtype()).reshape({c[input].size()});
+  };
+  Value mean = statistic(3);
+  Value variance = statistic(4);
+  if (training) {
+    Ints axes = axes_between(0, x.rank());
+    axes.erase(axes.begin() + 1);
+    auto average = [&](Value y) { return y.reduce(Reduction::mean, axes).reshape({x.dim(1)}); };
+    mean = average(x.wide());
+    Value centered = x.wide() - per_channel(mean, x);
+    variance = average(centered * centered);
+  }
+  Value scale = statistic(1) / (variance + epsilon(c)).map(Opcode::sqrt);
+  Value shift = statistic(2) - mean * scale;
+  Value y = x * per_channel(scale.cast(x.dtype()), x) + per_channel(shift.cast(x.dtype()), x);
+  if (!training) return y.reshape(c[0].shape());
+  auto like = [&](size_t input, Value z) {
+    return z.cast(c[input].dtype()).reshape(c[input].shape());
+  };
+  auto running = [&](size_t input, Value now) {
+    return like(input, statistic(input) * momentum + now * (1 - momentum));
+  };
+  return {y.reshape(c[0].shape()), running(3, mean), running(4, variance), like(3, mean),
+          like(4, variance)};
 }
 
 Results group_normalization(Call& c) {

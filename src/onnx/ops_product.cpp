@@ -1,6 +1,5 @@
-// Matrix products, and the attention operators.
+// Matrix products.
 #include <algorithm>
-#include <cmath>
 
 #include "onnx/call.h"
 
@@ -80,6 +79,25 @@ Labelled contract(const Labelled& a, const Labelled& b, const std::string& neede
           batch + rows + columns};
 }
 
+/// Makes one axis of each two that share a label.
+Labelled take_diagonals(const Labelled& x) {
+  for (char label : x.labels) {
+    size_t first = x.labels.find(label);
+    size_t second = x.labels.rfind(label);
+    if (first == second) continue;
+    Value moved = x.value.move_axis(static_cast<int64_t>(second), -1)
+                      .move_axis(static_cast<int64_t>(first), -1);
+    Dim size = moved.dim(-1);
+    Shape rest = moved.dims(0, moved.rank() - 2);
+    Value flat = moved.expect(rest + Shape{size, size}).reshape(rest + Shape{size * size});
+    Value places = flat.with(flat.builder->iota({size}, 0)) * flat.number(size + 1);
+    std::string labels = x.labels;
+    labels.erase(second, 1).erase(first, 1);
+    return take_diagonals({flat.gather(places, -1), labels + label});
+  }
+  return x;
+}
+
 /// Replaces "..." by `count` labels that no equation uses, aligned at the end.
 std::string expand_ellipsis(std::string term, int64_t count) {
   size_t place = term.find("...");
@@ -91,8 +109,7 @@ std::string expand_ellipsis(std::string term, int64_t count) {
 }
 
 Results einsum(Call& c) {
-  const AttributeProto* attribute = c.find("equation");
-  std::string equation(attribute != nullptr ? attribute->text : "");
+  std::string equation(c.text("equation"));
   std::erase(equation, ' ');
   size_t arrow = equation.find("->");
   std::string terms = equation.substr(0, arrow) + ",";
@@ -105,10 +122,7 @@ Results einsum(Call& c) {
     if (term.find("...") != std::string::npos) hidden = std::max(hidden, count);
     term = expand_ellipsis(term, count);
     expect(std::ssize(term) == input.rank(), "as many labels as axes");
-    for (char label : term) {
-      if (std::count(term.begin(), term.end(), label) > 1) unsupported("taking a diagonal");
-    }
-    operands.push_back({input, term});
+    operands.push_back(take_diagonals({input, term}));
   }
   expect(terms.empty(), "one term for each input");
   std::string output = arrow == std::string::npos ? "..." : equation.substr(arrow + 2);
@@ -124,103 +138,10 @@ Results einsum(Call& c) {
   return operands[0].arranged(output);
 }
 
-/// [batch, length, heads * size] as [batch, heads, length, size]; rank 4 stays as it is.
-Value split_heads(Value x, int64_t heads) {
-  if (x.rank() == 4) return x;
-  expect(heads > 0, "a number of heads for an input of rank 3");
-  Dim size = floor_div(x.dim(2), heads);
-  return x.expect({x.dim(0), x.dim(1), size * heads})
-      .reshape({x.dim(0), x.dim(1), heads, size})
-      .move_axis(2, 1);
-}
-
-Value join_heads(Value x) {
-  return x.move_axis(1, 2).reshape({x.dim(0), x.dim(2), x.dim(1) * x.dim(3)});
-}
-
-/// The mask, which hides the keys that are not `seen` as well.
-Value restrict_mask(const std::optional<Value>& mask, Value seen) {
-  if (!mask) return seen;
-  if (mask->dtype() == DType::boolean) return map(Opcode::bit_and, {*mask, seen});
-  return where(seen, *mask, -INFINITY);
-}
-
-Results attention(Call& c) {
-  if (c.real("softcap", 0) != 0) unsupported("softcap");
-  if (c.has(6)) unsupported("nonpad_kv_seqlen");
-  c.accept("softmax_precision");      // It is never less than float32.
-  c.accept("qk_matmul_output_mode");  // It is for the fourth output, which is refused.
-  Value q = split_heads(c[0], c.integer("q_num_heads", 0));
-  Value k = split_heads(c[1], c.integer("kv_num_heads", 0));
-  Value v = split_heads(c[2], c.integer("kv_num_heads", 0));
-  Dim past = c.has(4) ? c[4].dim(2) : 0;
-  if (c.has(4)) k = concat({c[4], k}, 2);
-  if (c.has(5)) v = concat({c[5], v}, 2);
-  k = k.expect({q.dim(0), k.dim(1), k.dim(2), q.dim(3)});
-  v = v.expect(k.dims(0, 3) + Shape{v.dim(3)});
-  if (!exact_div(q.dim(1), k.dim(1)) && !is_constant(Shape{q.dim(1), k.dim(1)})) {
-    unsupported("a dynamic ratio of query heads to key heads");
-  }
-  Value scores = q.like(0).broadcast(q.dims(0, 3) + Shape{k.dim(2)});
-  std::optional<Value> mask;
-  if (c.has(3)) {
-    mask = is_integer(c[3].dtype()) ? c[3].cast(q.dtype()) : c[3];
-    if (c.opset >= 24 && mask->dim(-1) != k.dim(2)) {
-      Shape after(mask->rank(), 0);
-      after.back() = k.dim(2) - mask->dim(-1);
-      Value hidden = mask->like(mask->dtype() == DType::boolean ? 0 : -INFINITY);
-      mask = mask->pad(hidden, Shape(mask->rank(), 0), after);
-    }
-    mask = mask->broadcast(scores.shape());
-  }
-  ir::AttentionOptions options;
-  options.scale = c.find("scale") != nullptr ? c.real("scale", 1) : 1 / std::sqrt(q.dim(3).value());
-  options.guard = mask.has_value();
-  options.causal = c.flag("is_causal") && past + q.dim(2) == k.dim(2);
-  if (c.flag("is_causal") && !options.causal) {
-    mask = restrict_mask(mask, scores.positions(3) <= scores.positions(2) + q.number(past));
-  }
-  auto mask_id = mask ? std::optional(mask->id) : std::nullopt;
-  Value y = q.with(c.builder.attention(q.id, k.id, v.cast(q.dtype()).id, mask_id, options));
-  return {c[0].rank() == 3 ? join_heads(y) : y, k, v};
-}
-
-Results rotary_embedding(Call& c) {
-  Value x = split_heads(c[0], c.integer("num_heads", 0));
-  int64_t given = c.integer("rotary_embedding_dim", 0);
-  Dim rotated = given == 0 ? x.dim(3) : given;
-  Dim half = floor_div(rotated, 2);
-  c.builder.require(rotated - half * 2, "the number of features to rotate must be even");
-  auto angles = [&](Value table) {
-    if (c.has(3)) table = table.gather(c[3], 0);
-    table = table.narrow(2, 0, half);
-    return table.reshape({table.dim(0), 1, table.dim(1), half});
-  };
-  // Each pair of features lies along an axis of size 2.
-  bool interleaved = c.flag("interleaved");
-  int64_t pair = interleaved ? 4 : 3;
-  Shape rows = x.dims(0, 3);
-  Value pairs =
-      x.narrow(3, 0, half * 2).reshape(rows + (interleaved ? Shape{half, 2} : Shape{2, half}));
-  Value a = pairs.narrow(pair, 0, 1).reshape(rows + Shape{half});
-  Value b = pairs.narrow(pair, 1, 1).reshape(rows + Shape{half});
-  Value cos = angles(c[1]);
-  Value sin = angles(c[2]);
-  Shape one = pairs.narrow(pair, 0, 1).shape();
-  Value y = concat({(a * cos - b * sin).expect(a.shape()).reshape(one),
-                    (a * sin + b * cos).expect(a.shape()).reshape(one)},
-                   pair)
-                .reshape(rows + Shape{half * 2});
-  if (half * 2 != x.dim(3)) y = concat({y, x.narrow(3, half * 2, x.dim(3) - half * 2)}, 3);
-  return c[0].rank() == 3 ? join_heads(y) : y;
-}
-
 constexpr Lowering kOperators[] = {
-    {"Attention", attention},
     {"Einsum", einsum},
     {"Gemm", gemm},
     {"MatMul", matrix_product},
-    {"RotaryEmbedding", rotary_embedding},
 };
 
 }  // namespace

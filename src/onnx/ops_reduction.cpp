@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "onnx/axes.h"
 #include "onnx/call.h"
 
 namespace tempra::onnx {
@@ -15,9 +16,39 @@ Value drop_axes(Call& c, Value reduced, const Ints& axes) {
   return reduced.reshape(kept);
 }
 
-/// Applies `reduce`, which keeps the axes, over those that the node names.
-Results over_axes(Call& c, Value (*reduce)(Value x, const Ints& axes)) {
+/// It keeps the axes that it reduces.
+using Reducer = Value (*)(Value x, const Ints& axes);
+
+/// Splits each axis into one that is kept and one that is reduced, of which one has size 1.
+Value over_runtime_axes(Call& c, Reducer reduce, const RuntimeAxes& axes) {
+  c.accept("noop_with_empty_axes");
   Value x = c[0];
+  int64_t rank = x.rank();
+  bool keep = c.flag("keepdims", true);
+  Value sizes = c.list(x.shape());
+  std::vector<Value> lists = {where(axes.listed(), 1, sizes), where(axes.listed(), sizes, 1)};
+  if (!keep) lists.push_back(axes.without(sizes));
+  // Tuned for as if the last axes were the ones.
+  int64_t first = std::max<int64_t>(rank - axes.count(), 0);
+  Shape typical = x.dims(0, first) + Shape(rank, 1) + x.dims(first, rank);
+  Shape found = bind_sizes(concat(lists, 0), keep ? typical : typical + x.dims(0, first));
+  Shape split;
+  Ints reduced;
+  for (int64_t i = 0; i < rank; ++i) {
+    split = split + Shape{found[i], found[rank + i]};
+    reduced.push_back(2 * i + 1);
+  }
+  Shape shape = keep ? Shape(found.begin(), found.begin() + rank)
+                     : Shape(found.begin() + 2 * rank, found.end());
+  Value y = reduce(x.reshape(split), reduced).cast(x.dtype());
+  c.builder.require(y.size() - product(shape), "expected axes that differ");
+  return y.reshape(shape);
+}
+
+/// Applies `reduce` over the axes that the node names.
+Results over_axes(Call& c, Reducer reduce) {
+  Value x = c[0];
+  if (auto given = RuntimeAxes::of(c, 1, x.rank())) return over_runtime_axes(c, reduce, *given);
   Ints axes = c.ints_or_input("axes", 1).value_or(Ints());
   if (!c.flag("noop_with_empty_axes") && axes.empty()) axes = axes_between(0, x.rank());
   for (int64_t& axis : axes) axis = x.axis(axis);
@@ -31,7 +62,7 @@ Results plain(Call& c) {
   return over_axes(c, [](Value x, const Ints& axes) { return x.reduce(reduction, axes); });
 }
 
-template <Value (*reduce)(Value, const Ints&)>
+template <Reducer reduce>
 Results compound(Call& c) {
   return over_axes(c, reduce);
 }
@@ -60,9 +91,7 @@ Results extreme_index(Call& c) {
   return drop_axes(c, index, {axis});
 }
 
-Results cumulative_sum(Call& c) {
-  Value x = c[0];
-  int64_t axis = x.axis(c.fixed(1, "the axis").at(0));
+Value running_total(Call& c, Value x, int64_t axis, Reduction reduction) {
   bool reverse = c.flag("reverse");
   if (reverse) x = x.flip(axis);
   if (c.flag("exclusive")) {
@@ -70,10 +99,29 @@ Results cumulative_sum(Call& c) {
     Shape after(x.rank(), 0);
     before[axis] = 1;
     after[axis] = -1;
-    x = x.pad(x.like(0), before, after);
+    x = x.pad(x.like(reduction == Reduction::sum ? 0 : 1), before, after);
   }
-  x = x.with(c.builder.prefix_scan(x.id, axis));
+  x = x.with(c.builder.prefix_scan(x.id, axis, reduction));
   return reverse ? x.flip(axis) : x;
+}
+
+template <Reduction reduction>
+Results cumulative(Call& c) {
+  Value x = c[0];
+  if (c.builder.graph().constant(c[1].id) != nullptr) {
+    return running_total(c, x, x.axis(c.fixed(1, "the axis").at(0)), reduction);
+  }
+  // The axes before the given one become one axis, and so do those after it.
+  expect(x.rank() > 0, "an input with an axis");
+  Value axis = map(Opcode::wrap_index, {c[1].reshape({}).cast(DType::int64), x.number(x.rank())});
+  Value sizes = c.list(x.shape());
+  Value at = sizes.positions(0);
+  std::vector<Value> parts;
+  for (Value within : {at < axis, map(Opcode::equal, {at, axis}), axis < at}) {
+    parts.push_back(where(within, sizes, 1).reduce(Reduction::product, {0}));
+  }
+  Shape blocks = bind_sizes(concat(parts, 0), {1, x.size(), 1});
+  return running_total(c, x.reshape(blocks), 1, reduction).reshape(x.shape());
 }
 
 template <Reduction reduction>
@@ -84,7 +132,8 @@ Results global_pool(Call& c) {
 constexpr Lowering kOperators[] = {
     {"ArgMax", extreme_index<Reduction::argmax>},
     {"ArgMin", extreme_index<Reduction::argmin>},
-    {"CumSum", cumulative_sum},
+    {"CumProd", cumulative<Reduction::product>},
+    {"CumSum", cumulative<Reduction::sum>},
     {"GlobalAveragePool", global_pool<Reduction::mean>},
     {"GlobalMaxPool", global_pool<Reduction::max>},
     {"ReduceL1", compound<l1>},

@@ -1,6 +1,7 @@
 // Operators that make tensors, read shapes, or move elements by a fixed rule.
 #include <algorithm>
 
+#include "onnx/axes.h"
 #include "onnx/call.h"
 #include "onnx/scope.h"
 
@@ -120,8 +121,23 @@ Results flatten(Call& c) {
   return x.reshape({product(x.dims(0, axis)), product(x.dims(axis, x.rank()))});
 }
 
+/// For sizes that were worked out at run time from those of `x`.
+Value reshape_checked(Value x, const Shape& shape, std::string_view expected) {
+  x.builder->require(x.size() - product(shape), fmt::format("expected {}", expected));
+  return x.reshape(shape);
+}
+
 Results squeeze(Call& c) {
   Value x = c[0];
+  if (auto given = RuntimeAxes::of(c, 1, x.rank())) {
+    Value kept = given->without(c.list(x.shape()));
+    Shape typical = x.shape();
+    std::stable_partition(typical.begin(), typical.end(), [](const Dim& n) { return n != 1; });
+    typical.resize(x.rank() - given->count());
+    Shape ones = c.numbers(where(given->listed(), c.list(x.shape()), 1), 0);
+    c.builder.require(product(ones) - 1, "expected axes of size 1 to squeeze");
+    return reshape_checked(x, bind_sizes(kept, typical), "axes that differ");
+  }
   Ints axes = c.ints_or_input("axes", 1).value_or(Ints());
   for (int64_t& axis : axes) axis = x.axis(axis);
   Shape kept;
@@ -143,6 +159,11 @@ Results squeeze(Call& c) {
 
 Results unsqueeze(Call& c) {
   Shape shape = c[0].shape();
+  int64_t added = c.has(1) && c[1].size().is_constant() ? c[1].size().value() : 0;
+  if (auto given = RuntimeAxes::of(c, 1, std::ssize(shape) + added)) {
+    Shape found = bind_sizes(given->with_ones(c.list(shape)), Shape(added, 1) + shape);
+    return reshape_checked(c[0], found, "axes that differ");
+  }
   Ints axes = c.ints_or_input("axes", 1).value_or(Ints());
   for (int64_t& axis : axes) axis = wrap_axis(axis, std::ssize(shape) + std::ssize(axes));
   std::sort(axes.begin(), axes.end());
@@ -157,8 +178,42 @@ Results transpose(Call& c) {
   return c[0].transpose(c.ints("perm", reversed));
 }
 
+/// A slice whose axes or steps are data: each axis is gathered.
+Value slice_by_data(Call& c) {
+  Value x = c[0];
+  RuntimeAxes axes(c.has(3) ? c[3] : x.with(c.builder.iota({c[1].size()}, 0)), x.rank());
+  Value size = c.list(x.shape());
+  auto each = [&](size_t input, Operand otherwise) {
+    return maximum(minimum(axes.spread(c[input], otherwise), Dim::kUnbounded), -Dim::kUnbounded);
+  };
+  Value step = c.has(4) ? each(4, 1) : size.like(1).broadcast(size.shape());
+  Value forward = 0 < step;
+  auto place = [&](Value index, Operand lowest) {
+    index = where(index < 0, index + size, index);
+    return minimum(maximum(index, lowest), where(forward, size, size - 1));
+  };
+  Value start = place(each(1, 0), 0);
+  Value end = place(each(2, size), where(forward, size.like(0), -1));
+  Value stride = step.map(Opcode::abs);
+  Value count = (maximum((end - start) * step.map(Opcode::sign), 0) + stride - 1) / stride;
+  if (c.has(4)) {
+    Value zeros = map(Opcode::equal, {step, 0}).reduce(Reduction::max, {0});
+    c.builder.require(c.numbers(zeros, 0)[0], "expected steps other than 0");
+  }
+  Shape shape = bind_sizes(count, x.shape());
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    Value steps = x.with(c.builder.iota({shape[axis]}, 0));
+    x = x.gather(steps * step.narrow(0, axis, 1) + start.narrow(0, axis, 1), axis);
+  }
+  return x;
+}
+
 Results slice(Call& c) {
   Value x = c[0];
+  for (size_t input : {3, 4}) {
+    bool is_data = c.has(input) && c.builder.graph().constant(c[input].id) == nullptr;
+    if (is_data) return c[1].size() == 0 ? x : slice_by_data(c);
+  }
   auto bounds = [&](std::string_view name, size_t input) {
     return c.opset < 10 ? to_shape(c.ints(name)) : c.numbers(c[input], kAnySign);
   };
@@ -239,8 +294,18 @@ Results pad(Call& c) {
   enum Mode : size_t { kConstant, kEdge, kReflect, kWrap };
   Value x = c[0];
   size_t mode = c.choice("mode", {"constant", "edge", "reflect", "wrap"});
-  Shape pads = c.opset < 11 ? to_shape(c.ints("pads")) : c.numbers(c[1], kAnySign);
-  Ints axes = c.has(3) ? c.fixed(3, "axes") : axes_between(0, x.rank());
+  Shape pads;
+  Ints axes = axes_between(0, x.rank());
+  if (auto given = RuntimeAxes::of(c, 3, x.rank())) {
+    int64_t count = given->count();
+    auto side = [&](int64_t first) {
+      return given->spread(c[1].expect({2 * count}).narrow(0, first, count), 0);
+    };
+    pads = c.numbers(concat({side(0), side(count)}, 0), kAnySign);
+  } else {
+    pads = c.opset < 11 ? to_shape(c.ints("pads")) : c.numbers(c[1], kAnySign);
+    axes = c.ints_or_input("axes", 3).value_or(axes);
+  }
   expect(pads.size() == 2 * axes.size(), "two pads for each axis");
   Shape before(x.rank(), 0);
   Shape after(x.rank(), 0);

@@ -52,3 +52,20 @@ def test_refusals(kind, shapes, error, words):
     graph.opset_import[0].version = 23
     with pytest.raises(error, match=words):
         tempra.build(graph, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("operator", "axes", "words"),
+    [
+        (node("ReduceSum", ["x", "axes"], ["y"]), [0, 3], "index"),
+        (node("ReduceSum", ["x", "axes"], ["y"], keepdims=0), [0, -3], "axes that differ"),
+        (node("Squeeze", ["x", "axes"], ["y"]), [2], "axes of size 1"),
+        (node("Unsqueeze", ["x", "axes"], ["y"]), [1, 1], "axes that differ"),
+        (node("Slice", ["x", "axes", "axes", "", "axes"], ["y"]), [0], "steps other than 0"),
+    ],
+)
+def test_bad_axes_at_run_time(operator, axes, words):
+    inputs = [value("x", FLOAT, [3, 1, 4]), value("axes", INT64, [len(axes)])]
+    engine = tempra.build(model([operator], inputs, [value("y", FLOAT, None)]), device="cpu")
+    with pytest.raises(tempra.InvalidArgumentError, match=words):
+        engine.run({"x": random(3, 1, 4), "axes": np.array(axes)})
