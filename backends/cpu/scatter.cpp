@@ -1,8 +1,9 @@
-// scatter, on a copy of its operand in the workspace. Updates apply in their order.
+// scatter, on a copy of its operand in the workspace or in place. Updates apply in their order.
 #include <cstring>
 #include <numeric>
 
 #include "operand.h"
+#include "sdk/updates.h"
 #include "tactics.h"
 
 namespace tempra::cpu {
@@ -23,6 +24,62 @@ MapFunction find_join(Reduction reduction, DType dtype) {
 Operand dense_copy(const ir::Graph& graph, ir::ValueId value) {
   return Operand::copied(graph, value, graph.type(value).rank() - 1);
 }
+
+/// Calls `update` with the place of each index and its row.
+template <typename Update>
+void for_each_row(const Launch& launch, const Array& indices, int64_t count, int64_t rows,
+                  Update update) {
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t row = indices.data<int64_t>(launch)[i];
+    if (row < -rows || row >= rows) {
+      launch.report_bad_index();
+    } else {
+      update(i, row < 0 ? row + rows : row);
+    }
+  }
+}
+
+/// Replaces rows of the output, which starts as a copy of an input unless it is that input.
+class ReplaceKernel : public Kernel {
+ public:
+  ReplaceKernel(const sdk::Region& region, const ir::Node& anchor, ir::ValueId input)
+      : Kernel(region),
+        anchor_(anchor),
+        input_(input),
+        indices_(Operand::along(graph_, anchor.inputs[1], 0)),
+        updates_(sdk::lower_elementwise({graph_}, {anchor.inputs[2]})) {
+    sdk::merge_loops(updates_);
+  }
+
+  int overwritable(uint32_t /*output*/) const noexcept override {
+    return region_.input_index(input_);
+  }
+
+  void plan(Schedule& schedule) const override {
+    const ir::Type& type = graph_.type(result());
+    int64_t rows = schedule.size(type.shape[0]);
+    int64_t count = schedule.size(graph_.shape(anchor_.inputs[1])[0]);
+    int64_t width =
+        schedule.size(dense_strides(type.shape)[0]) * static_cast<int64_t>(dtype_size(type.dtype));
+    Array indices = indices_.bind(schedule);
+    Area updates = schedule.reserve(count * width);
+    add_elementwise(schedule, updates_, type.dtype,
+                    [=](const Launch& launch) { return launch.at(updates); });
+    schedule.add([=, input = input_](const Launch& launch) {
+      auto* output = static_cast<char*>(launch.output);
+      if (output != launch.buffers[input]) std::memcpy(output, launch.buffers[input], rows * width);
+      for_each_row(launch, indices, count, rows, [&](int64_t i, int64_t row) {
+        std::memcpy(output + row * width, launch.at<char>(updates) + i * width, width);
+      });
+    });
+  }
+
+ private:
+  const ir::Node& anchor_;
+  ir::ValueId input_;
+  Operand indices_;
+  sdk::LoopProgram updates_;
+};
 
 class ScatterKernel : public Kernel {
  public:
@@ -46,22 +103,16 @@ class ScatterKernel : public Kernel {
     MapFunction join = find_join(anchor_.reduction(), type.dtype);
     MapFunction wrap = find_wrap(type.dtype);
     schedule.add([=](const Launch& launch) {
-      for (int64_t i = 0; i < count; ++i) {
-        int64_t row = indices.data<int64_t>(launch)[i];
-        if (row < -rows || row >= rows) {
-          launch.report_bad_index();
-          continue;
-        }
-        Strided pair[2] = {
-            {advance(target.data(launch), (row < 0 ? row + rows : row) * width, size)},
-            {advance(updates.data(launch), i * width, size)}};
+      for_each_row(launch, indices, count, rows, [&](int64_t i, int64_t row) {
+        Strided pair[2] = {{advance(target.data(launch), row * width, size)},
+                           {advance(updates.data(launch), i * width, size)}};
         if (join == nullptr) {
           std::memcpy(pair[0].data, pair[1].data, width * size);
         } else {
           join(pair, pair[0], 1, width);
           if (wrap != nullptr) wrap(pair, pair[0], 1, width);
         }
-      }
+      });
     });
 
     Sweep flat;
@@ -90,6 +141,13 @@ class ScatterKernel : public Kernel {
 }  // namespace
 
 void offer_scatter(const sdk::Region& region, const ir::Node& anchor, Offers& offers) {
+  if (auto input = sdk::find_updated_input(region);
+      input && anchor.reduction() == Reduction::none) {
+    offers.push_back({"scatter.in_place", [&, input] {
+                        return std::make_unique<ReplaceKernel>(region, anchor, *input);
+                      }});
+    return;
+  }
   offers.push_back({"scatter", [&] { return std::make_unique<ScatterKernel>(region, anchor); }});
 }
 

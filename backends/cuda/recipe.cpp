@@ -86,6 +86,7 @@ struct PreparedRecipe : sdk::Prepared {
               static_cast<char*>(sdk::address(launch.workspace)) + scratch_bytes,
               launch.previous != nullptr};
     for (const PreparedStep& step : steps) {
+      if (step.is_idle && step.is_idle(call)) continue;
       step.launch(call);
       call.follows_kernel = true;
     }
@@ -188,6 +189,17 @@ void Recipe::add(const sdk::KernelSource& source) {
       kernel.launch(call, count, GeneratedArguments(call, buffers, symbols).after({}));
     }};
   });
+}
+
+void Recipe::add_copy(const sdk::KernelSource& source, ValueId input) {
+  add(source);
+  ValueId output = graph.outputs[0];
+  may_overwrite(output, input);
+  steps_.back() = [copy = steps_.back(), input, output](Stream& stream, Symbols symbols) {
+    PreparedStep step = copy(stream, symbols);
+    step.is_idle = [=](const Call& call) { return call.buffer(input) == call.buffer(output); };
+    return step;
+  };
 }
 
 std::optional<sdk::View> find_sole_weight(const sdk::Region& region, ValueId value) {

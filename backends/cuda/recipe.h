@@ -43,6 +43,7 @@ struct Call {
 struct PreparedStep {
   std::function<void(const Call&)> launch;
   uint64_t workspace = 0;
+  std::function<bool(const Call&)> is_idle = {};  ///< Whether this launch can do without it.
 };
 
 /// Fixes a step's sizes. The symbols outlive the result.
@@ -85,6 +86,8 @@ class Recipe : public sdk::Kernel {
   Function function(const std::string& source, int threads, int shared_memory = 0, int cluster = 1);
   void add(Step step) { steps_.push_back(std::move(step)); }
   void add(const sdk::KernelSource& source);
+  /// For a kernel that copies `input` to the output. It is left out where they share memory.
+  void add_copy(const sdk::KernelSource& source, ir::ValueId input);
 
   /// Gives an operand these strides: a weight is repacked at load, and anything else is copied to
   /// scratch memory by a step added now.

@@ -3,6 +3,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "cuda/product.h"
+#include "sdk/updates.h"
 
 namespace tempra::cuda {
 namespace {
@@ -19,9 +20,11 @@ Tactics loop_tactics(const sdk::Region& region) {
   Tactics tactics;
   for (const sdk::GeneratedTactic& generated : sdk::generated_tactics(region)) {
     tactics.push_back({generated.tactic, [schedule = generated.schedule](Recipe& recipe) {
+                         auto updated = sdk::find_updated_input(recipe.region);
                          for (const auto& source :
                               sdk::generate(recipe.region, schedule, sdk::Dialect::cuda)) {
-                           recipe.add(source);
+                           updated ? recipe.add_copy(source, *updated) : recipe.add(source);
+                           updated.reset();
                          }
                        }});
   }

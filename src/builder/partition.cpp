@@ -170,6 +170,8 @@ class Partition {
       waiting.erase(id);
       if (waiting.empty()) ends.push_back(chain.size() - 1);
       const auto& users = users_[node.output()];
+      // A scatter writes few of its elements, and may do so in place.
+      if (node.op == Op::scatter) break;
       if (stored_[node.output()] || users.empty() || std::ssize(users) > kMostRegionNodes) break;
       waiting.insert(users.begin(), users.end());
     }

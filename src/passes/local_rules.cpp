@@ -216,6 +216,37 @@ Result simplify_gather(Expr x) {
   return build_view({table, layout});
 }
 
+/// Exporters update an inner axis of a cache by moving that axis to the front. As shorter rows of
+/// the cache as it lies, the update can be made in place.
+Result scatter_where_it_lies(Expr x) {
+  View view = trace_view(x[0]);
+  auto axes = view.layout.axes();
+  bool is_input = x.builder->graph().producer(view.base.id) == nullptr;
+  if (!is_input || !axes || (*axes)[0].size() != 1 || view.layout.offset != 0) return {};
+  auto [length, width] = (*axes)[0][0];
+  Shape shape = x.shape();
+  auto blocks = exact_div(product(Shape(shape.begin() + 1, shape.end())), width);
+  if (!blocks || blocks == 1 || product(view.base.shape()) != product(shape)) return {};
+  // What follows the first axis must be the rest of the base, in order.
+  Dim reach = 1;
+  for (size_t i = view.layout.pieces.size(); i-- > 1;) {
+    if (reach == width) reach = reach * length;
+    if (view.layout.pieces[i].stride != reach) return {};
+    reach = reach * view.layout.pieces[i].size;
+  }
+  auto size = [&](const Dim& dim) { return x.with(x.builder->dims({dim}, {})); };
+  Dim count = x[1].dim(0);
+  Expr places = map(Opcode::wrap_index, {x[1].cast(DType::int64), size(length)});
+  Expr starts = map(Opcode::mul, {x.with(x.builder->iota({*blocks}, 0)), size(length)});
+  Expr rows = map(Opcode::add, {places.reshape({count, 1}), starts}).reshape({count * *blocks});
+  Expr table = view.base.reshape({*blocks * length, width});
+  Expr updates = x[2].reshape({count * *blocks, width});
+  return x.with(x.builder->scatter(table.id, rows.id, updates.id, x.node().reduction()))
+      .reshape({*blocks, length, width})
+      .transpose({1, 0, 2})
+      .reshape(shape);
+}
+
 /// Zeros around the image become the window's own padding.
 Result absorb_padding(Expr x) {
   Expr padded = x[0];
@@ -258,6 +289,7 @@ std::optional<Expr> apply_local_rules(Expr x) {
     }
     case Op::concat: return simplify_concat(x);
     case Op::gather: return simplify_gather(x);
+    case Op::scatter: return scatter_where_it_lies(x);
     case Op::conv: return absorb_padding(x);
     case Op::window_reduce: return pool_as_reduce(x);
     case Op::reduce:

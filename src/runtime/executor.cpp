@@ -138,16 +138,37 @@ void Executor::bind_outputs(Request& request) {
   }
 }
 
+/// Whether an output may overwrite the input before it has been read, so that it must be copied.
+bool Executor::is_spoiled(const Request& request, size_t input) const {
+  const Tensor& tensor = request.inputs[input];
+  const Entry& entry = engine_.program().entries[point_];
+  auto is_update = [&](size_t output) {
+    int layer = entry.sole_readers[input];
+    const Tensor& result = request.outputs[output];
+    if (layer < 0 || !delivered_[output] || result.data() != tensor.data() ||
+        result.byte_size() != tensor.byte_size()) {
+      return false;
+    }
+    const plan::Step& step = *engine_.program().layers[layer];
+    auto made =
+        std::find(step.outputs.begin(), step.outputs.end(), plan_.root(main().outputs[output]));
+    if (made == step.outputs.end()) return false;
+    int operand = engine_.kernel(layer).overwritable(made - step.outputs.begin());
+    return operand >= 0 && operand < std::ssize(step.inputs) &&
+           plan_.root(step.inputs[operand]) == main().inputs[input];
+  };
+  for (size_t i = 0; i < request.outputs.size(); ++i) {
+    if (overlap(engine_.device(), tensor, request.outputs[i]) && !is_update(i)) return true;
+  }
+  return false;
+}
+
 void Executor::bind_inputs(const Request& request) {
   for (size_t i = 0; i < request.inputs.size(); ++i) {
     const Tensor& tensor = request.inputs[i];
     ValueId value = main().inputs[i];
     auto place = in_place(tensor);
-    // An input that an output will overwrite is copied first.
-    if (place &&
-        std::none_of(request.outputs.begin(), request.outputs.end(), [&](const Tensor& output) {
-          return overlap(engine_.device(), tensor, output);
-        })) {
+    if (place && !is_spoiled(request, i)) {
       frame_.place(value) = *place;
       continue;
     }

@@ -49,6 +49,7 @@ class Executor {
   std::optional<tempra_buffer> in_place(const Tensor& tensor);
   Tensor make_output(const Request& request, size_t index);
   void bind_outputs(Request& request);
+  bool is_spoiled(const Request& request, size_t input) const;
   void bind_inputs(const Request& request);
   void deliver_outputs(Request& request);
 

@@ -1,6 +1,7 @@
 #include "runtime/program.h"
 
 #include <algorithm>
+#include <map>
 
 namespace tempra::runtime {
 namespace {
@@ -72,6 +73,22 @@ void finish_segment(Segment& segment, const std::vector<const plan::Step*>& laye
   auto& arguments = segment.arguments;
   std::sort(arguments.begin(), arguments.end());
   arguments.erase(std::unique(arguments.begin(), arguments.end()), arguments.end());
+}
+
+std::vector<int> find_sole_readers(const plan::Plan& plan, const plan::Block& block, int layer) {
+  std::map<ValueId, int> readers;
+  auto note = [&](ValueId value, int reader) {
+    auto [entry, is_first] = readers.try_emplace(plan.root(value), reader);
+    if (!is_first) entry->second = -1;
+  };
+  for (const plan::Step& step : block.steps) {
+    int reader = step.kind == Kind::launch ? layer++ : -1;
+    for (ValueId input : step.inputs) note(input, reader);
+  }
+  for (ValueId output : block.outputs) note(output, -1);
+  std::vector<int> found;
+  for (ValueId input : block.inputs) found.push_back(readers.try_emplace(input, -1).first->second);
+  return found;
 }
 
 std::vector<Profile> rank_profiles(const ir::Symbols& symbols, const std::vector<int>& given,
@@ -154,6 +171,8 @@ Program::Program(const plan::Model& model, const plan::Plan& plan) {
       entry.written_in_place.push_back(sized_by_inputs[i] && uses[root].segment >= 0 &&
                                        taken.insert(root).second);
     }
+    entry.sole_readers =
+        find_sole_readers(plan, plan.blocks[plan.points[point].block], entry.first_layer);
     entries.push_back(std::move(entry));
   }
   profiles = rank_profiles(symbols, input_symbols, plan);

@@ -39,6 +39,8 @@ struct Entry {
   int end_layer = 0;
   /// For each output, whether a layer can write straight into the caller's tensor.
   std::vector<bool> written_in_place;
+  /// For each input, the layer that reads it if nothing else does; else -1.
+  std::vector<int> sole_readers;
 };
 
 struct Profile {

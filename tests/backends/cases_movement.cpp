@@ -107,6 +107,14 @@ void add_scatters(Cases& cases) {
     for (int64_t i = 0; i < in[1].size(); ++i) set_integer(in[1], i, i * 5 % 21 - i % 2 * 21);
   };
   add(cases, kWidths, {"scatter_none", scatter("none"), {{0}, {9}, {21}}, {}, distinct});
+  add(cases, kUsual,
+      {"scatter_into_cache",
+       R"(graph(%x: $T[3,7,16], %i: int64[3], %u: $T[3,48]) {
+    %r = reshape(%x) shape=[21,16]  %v = slice(%u) starts=[0,16] steps=[1,1] shape=[3,16]
+    %y = scatter(%r, %i, %v) reduction="none" return %y })",
+       {},
+       {},
+       distinct});
   for (std::string reduction : {"sum", "product", "max", "min"}) {
     add(cases, {"float32", "float16", "int64", "uint8"},
         {"scatter_" + reduction, scatter(reduction), {{21}}});
