@@ -18,6 +18,13 @@ def pytest_addoption(parser):
         default=Path(__file__).parents[2] / ".cache" / "models",
         help="the folder that keeps fetched and exported models",
     )
+    parser.addoption(
+        "--node-tests",
+        type=Path,
+        default=Path(onnx.__file__).parent / "backend" / "test" / "data" / "node",
+        help="the folder of ONNX's node tests",
+    )
+    parser.addoption("--graphs", metavar="FIRST:END", help="the seeds of the random graphs")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,50 +1,56 @@
 """ONNX's own tests of its operators, from the model file to a device's results."""
 
-from pathlib import Path
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from fnmatch import fnmatch
+from itertools import repeat
 
-import numpy as np
-import onnx
+import node_tests
 import pytest
 
-import tempra
-
-FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "node"
-FEWEST_PASSES = 1029
-# ONNX's own tolerances. The expected 16-bit results were rounded at every step.
-TOLERANCES = {"bfloat16": 2**-6, "float16": 2**-9}
-
-
-def tensors(test, kind, values):
-    paths = (test / "test_data_set_0" / f"{kind}_{i}.pb" for i in range(len(values)))
-    arrays = (onnx.numpy_helper.to_array(onnx.load_tensor(path)) for path in paths)
-    return {value.name: array for value, array in zip(values, arrays, strict=True)}
-
-
-def check(test, device):
-    engine = tempra.build(test / "model.onnx", device=device)
-    outputs = engine.run(tensors(test, "input", engine.inputs))
-    for name, expected in tensors(test, "output", engine.outputs).items():
-        found = outputs[name]
-        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-        if "float" in expected.dtype.name:
-            tolerance = TOLERANCES.get(expected.dtype.name, 1e-3)
-            np.testing.assert_allclose(found.astype(float), expected.astype(float), tolerance, 1e-7)
-        else:
-            np.testing.assert_array_equal(found, expected)
+# The tests that must fail, by their names less "test_": the error that each gives, and why.
+EXCEPTIONS = [
+    ("image_decoder_*", "UnsupportedError", "image files are decoded before inference"),
+    ("adagrad*", "UnsupportedError", "an optimizer, for training"),
+    ("adam*", "UnsupportedError", "an optimizer, for training"),
+    ("*momentum*", "UnsupportedError", "an optimizer, for training"),
+    ("ai_onnx_ml_tree_ensemble_*", "UnsupportedError", "decision trees are not neural networks"),
+    ("ai_onnx_ml_binarizer", "UnsupportedError", "part of the domain for classical models"),
+    ("ai_onnx_ml_array_feature_*", "UnsupportedError", "part of the domain for classical models"),
+    ("bernoulli*", "AssertionError", "it expects the draws of NumPy's generator"),
+    ("training_dropout", "AssertionError", "it expects the draws of NumPy's generator"),
+    ("training_dropout_default*", "AssertionError", "it expects the draws of NumPy's generator"),
+    ("training_dropout_mask", "AssertionError", "it expects the draws of NumPy's generator"),
+]
+FEWEST_WHOLLY_ON_THE_DEVICE = 1700
 
 
-@pytest.mark.skipif(not FOLDER.exists(), reason="this onnx package has no test files")
-def test_each_node_test_passes_or_is_refused_as_unsupported(monkeypatch):
+def expected_error(test):
+    name = test.name.removeprefix("test_")
+    return next((error for pattern, error, _ in EXCEPTIONS if fnmatch(name, pattern)), None)
+
+
+def test_all_but_the_listed_node_tests_pass(device, monkeypatch, request):
+    folder = request.config.getoption("--node-tests")
+    if not folder.exists():
+        pytest.skip("this onnx package has no test files; give --node-tests")
+    tests = sorted(folder.iterdir())
+    if device == "opencl":  # It compiles too slowly for all.
+        tests = tests[:: 10 if request.config.getoption("--full") else 100]
     monkeypatch.setenv("TEMPRA_FIXED_TACTIC", "0")
     monkeypatch.setenv("TEMPRA_LOG_LEVEL", "error")
-    passes, failures = 0, {}
-    for test in sorted(FOLDER.iterdir()):
-        try:
-            check(test, "cpu")
-            passes += 1
-        except tempra.UnsupportedError:
-            pass
-        except (tempra.Error, AssertionError) as error:
-            failures[test.name] = str(error)
-    assert not failures
-    assert passes >= FEWEST_PASSES
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), 16), spawn) as pool:
+        results = list(pool.map(node_tests.run, tests, repeat(device), chunksize=8))
+
+    surprises = [
+        f"{test.name}: {(failure or 'it passes, but is listed')[:300]}"
+        for test, (failure, _) in zip(tests, results, strict=True)
+        if (failure and failure.partition(":")[0]) != expected_error(test)
+    ]
+    passes = sum(failure is None for failure, _ in results)
+    on_device = sum(wholly for _, wholly in results)
+    print(f"{passes} of {len(tests)} pass on {device}, {on_device} with every layer there")
+    assert not surprises, "\n".join(surprises)
+    assert device == "opencl" or on_device >= FEWEST_WHOLLY_ON_THE_DEVICE
