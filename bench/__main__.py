@@ -1,4 +1,4 @@
-"""python -m bench {gpu,shapes,cpu,report}"""
+"""python -m bench {gpu,shapes,decode,cpu,scaling,report}"""
 
 import argparse
 import signal
@@ -50,9 +50,9 @@ def _parser() -> argparse.ArgumentParser:
         "--also",
         nargs="+",
         default=[],
-        choices=["startup", "host", "shapes"],
+        choices=["startup", "host", *gpu.COMPARISONS],
         help="for the suite's cases, at their first precision: a warm build and a first answer, "
-        "or runs on host arrays; or what the shapes command measures",
+        "or runs on host arrays; or what the shapes or the decode command measures",
     )
     add("--no-peers", action="store_true", help="time no peer but eager PyTorch")
     shapes = commands.add_parser(
@@ -60,11 +60,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     shapes.add_argument("--precision", nargs=1, choices=list(suite.TOLERANCES), default=["fp16"])
     shapes.set_defaults(also=["shapes"], no_peers=True)
+    decode = commands.add_parser(
+        "decode", parents=[common, on_gpu], help="a step of GPT-2 with a static KV cache"
+    )
+    decode.add_argument("--precision", nargs=1, choices=list(suite.TOLERANCES), default=["fp16"])
+    decode.add_argument("--profile", action="store_true", help="print each layer's tactic and time")
+    decode.set_defaults(also=["decode"], no_peers=False)
     add = commands.add_parser(
         "cpu", parents=[common, cases], help="against ONNX Runtime"
     ).add_argument
     add("--threads", type=int, nargs="+", metavar="N", help="default: one, then all cores")
     add("--timeout", type=float, default=1800, metavar="S", help="for each case")
+    scaling = commands.add_parser("scaling", help="build times of large graphs")
+    scaling.add_argument("--device", default="cpu")
     add = commands.add_parser("report", help="merge JSON results into tables").add_argument
     add("files", type=Path, nargs="+", metavar="FILE")
     add("--chart", type=Path, metavar="FILE.svg", help="draw the GPU suite's fp16 ratios there")
@@ -109,6 +117,12 @@ def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the workers are ended too.
+    if options.command == "scaling":
+        from bench import scaling
+
+        for line in scaling.table(options.device):
+            print(line, flush=True)
+        return 0
     try:
         if options.command == "report":
             if options.peaks and not all(peak > 0 for peak in options.peaks):
@@ -116,7 +130,7 @@ def main() -> int:
             rows = results.load(options.files)
             if options.chart:
                 results.write(chart.draw(rows), options.chart)
-        elif options.command == "shapes":
+        elif options.command in gpu.COMPARISONS:
             rows = _measure([], options)
         else:
             batches = gpu.BATCHES if options.command == "gpu" else cpu.BATCHES

@@ -64,11 +64,12 @@ def time_ms(launch: Launch) -> float:
     return _median_ms(launch, SAMPLES, 1 if long else RUNS_PER_SAMPLE)
 
 
-def host_us(launch: Launch) -> float:
-    """The median time that `launch` keeps its caller, with the GPU idle before each call."""
+def host_us(launch: Launch, wait: bool = True) -> float:
+    """The median time that `launch` keeps its caller, who may first wait for the run before."""
     samples = []
     for _ in range(SAMPLES):
-        synchronize()
+        if wait:
+            synchronize()
         begin = time.perf_counter()
         launch()
         samples.append(time.perf_counter() - begin)

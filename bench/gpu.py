@@ -16,6 +16,8 @@ from bench.suite import Case, Row
 from bench.workers import attempt
 
 BATCHES = (1, 32)
+# The measurements that stand by themselves, and the model of each.
+COMPARISONS = {"shapes": "bert", "decode": "gpt2-b1"}
 
 
 def steps(
@@ -71,14 +73,14 @@ def steps(
 
 
 def job(
-    case: Case | None,
+    case: Case | str,
     precision: str,
     first: bool,
     options: argparse.Namespace,
     folder: Path,
     cores: int,
 ) -> Iterator[Row]:
-    """One case, or with none the comparison of shapes."""
+    """One case, or one of the COMPARISONS."""
     # Neither Tempra nor the driver may find a kernel that an earlier build compiled.
     folder.mkdir()
     os.environ["TEMPRA_CACHE_DIR"] = str(folder / "tempra")
@@ -87,25 +89,25 @@ def job(
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(cores))
     import torch
 
-    from bench import shapes
+    from bench import decode, shapes
 
     torch.set_num_threads(cores)
-    if case is None:
-        yield from shapes.steps(precision, options)
+    if isinstance(case, str):
+        yield from (shapes if case == "shapes" else decode).steps(precision, options)
     else:
         yield from steps(case, precision, first, options, folder)
 
 
 def _start(cases: list[Case], options: argparse.Namespace, scratch: Path) -> list[workers.Worker]:
-    runs: list[tuple[Case | None, str]] = [*suite.select_precisions(options.precision, cases)]
-    if "shapes" in options.also:
-        runs.append((None, options.precision[0].partition(":")[0]))
+    runs: list[tuple[Case | str, str]] = [*suite.select_precisions(options.precision, cases)]
+    usual = options.precision[0].partition(":")[0]
+    runs += [(name, usual) for name in COMPARISONS if name in options.also]
     cores = max(1, len(os.sched_getaffinity(0)) // len(runs))
     pool = []
     for index, (case, precision) in enumerate(runs):
         row = {
-            "suite": "gpu" if case else "shapes",
-            "case": case.name if case else "bert",
+            "suite": "gpu" if isinstance(case, Case) else case,
+            "case": case.name if isinstance(case, Case) else COMPARISONS[case],
             "precision": precision,
             "exporter": options.exporter,
         }

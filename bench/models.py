@@ -4,7 +4,7 @@ import copy
 import logging
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -229,19 +229,22 @@ def export(
     inputs: dict[str, Tensor],
     path: Path,
     exporter: str = "dynamo",
-    dynamic: tuple[str, ...] = (),
+    dynamic: tuple[str, ...] | dict[str, dict[int, str]] = (),
+    outputs: Sequence[str] = ("output",),
 ) -> Path:
-    """Writes `path` with the "dynamo" or the "legacy" exporter. Its one output is "output".
+    """Writes `path` with the "dynamo" or the "legacy" exporter.
 
-    `dynamic` names the leading axes of every input that may take any size.
+    `dynamic` names the axes that may take any size: the leading ones of every input, or for each
+    input its own.
     """
-    axes = dict(enumerate(dynamic))
+    if not isinstance(dynamic, dict):
+        dynamic = {name: dict(enumerate(dynamic)) for name in [*inputs, *outputs] if dynamic}
     options: dict[str, Any] = {"dynamo": exporter == "dynamo"}
     if exporter == "legacy":
         options["opset_version"] = 17
-        options["dynamic_axes"] = dict.fromkeys([*inputs, "output"], axes) if axes else None
-    elif axes:
-        options["dynamic_shapes"] = tuple(dict(axes) for _ in inputs)
+        options["dynamic_axes"] = dynamic or None
+    elif dynamic:
+        options["dynamic_shapes"] = tuple(dynamic.get(name) for name in inputs)
 
     path.parent.mkdir(parents=True, exist_ok=True)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -252,7 +255,7 @@ def export(
             tuple(inputs.values()),
             Path(folder) / path.name,
             input_names=list(inputs),
-            output_names=["output"],
+            output_names=list(outputs),
             verbose=False,
             **options,
         )

@@ -104,7 +104,9 @@ def _memory(row: Row) -> Cells:
         ("Share", _quotient(own["peak"], lowest("peak"))),
         ("Tempra, by the driver", _quotient(own["driver"], MIB, 0)),
         ("PyTorch, by the driver", _quotient(lowest("driver"), MIB, 0)),
-        ("Host time of a call, µs", _number(row.get("host_us"), 1)),
+        ("Call, µs", _number(row.get("queued_us"), 1)),
+        ("After a wait", _number(row.get("host_us"), 1)),
+        ("PyTorch's replay after a wait", _number(_get(row, "peers", "eager", "host_us"), 1)),
     ]
 
 
@@ -195,7 +197,7 @@ def _section(rows: list[Row], peaks: Peaks) -> Iterator[str]:
     if rows[0]["suite"] == "shapes":
         yield from _shapes(rows[0])
     else:
-        gpu = rows[0]["suite"] == "gpu"
+        gpu = rows[0]["suite"] != "cpu"
         yield _table([_gpu_speed(row, peaks) if gpu else _cpu_speed(row) for row in rows])
         yield _summary(rows)
     for key, cells in _EXTRAS.items():

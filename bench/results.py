@@ -62,6 +62,7 @@ def grouped(rows: list[Row]) -> dict[str, list[Row]]:
         title += f", tactics from {row['tactics']}" if "tactics" in row else ""
         title += ", outside the suite" if is_outside(row) else ""
         title += ", one engine for many shapes" if row["suite"] == "shapes" else ""
+        title += ", decoding with a static cache" if row["suite"] == "decode" else ""
         groups[title][row["case"], row.get("threads", 0)] = row
     return {title: list(group.values()) for title, group in groups.items()}
 

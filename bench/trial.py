@@ -138,6 +138,7 @@ class Trial:
         row = runner.measure()
         row["error"] = max(row["error"], first_error)
         row["host_us"] = cuda.host_us(runner.launch)
+        row["queued_us"] = cuda.host_us(runner.launch, wait=False)
         report = self.engine.inspect()
         row["layers"] = len(report["layers"])
         weights, arena = report["memory"]["weights"], report["memory"]["arena"]
@@ -164,7 +165,8 @@ class Trial:
     @torch.no_grad()
     def time_torch(self, function: Callable[..., Any]) -> Row:
         replay, output = cuda.as_graph(lambda: function(*self.arguments))
-        return {"ms": cuda.time_ms(replay), "error": error_of(output, self.reference)}
+        times = {"ms": cuda.time_ms(replay), "host_us": cuda.host_us(replay)}
+        return {**times, "error": error_of(output, self.reference)}
 
     def time_other(self, prepare: Callable[..., cuda.Launch]) -> Row:
         output = torch.full(self.reference.shape, float("nan"), device=cuda.DEVICE)
