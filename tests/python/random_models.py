@@ -9,10 +9,11 @@ import random
 import numpy as np
 from onnx import helper
 from oracle import Oracle, relative_error
-from small_models import BOOL, FLOAT, INT64, model, value
+from small_models import BOOL, INT64, model, value
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 24, 32, 49, 64, 96]
 LAST = 2**63 - 1
+INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 
 
 class RandomModel:
@@ -30,30 +31,42 @@ class RandomModel:
             [self.pick(1, 2, n + 1, 3 * n) if i in dynamic else n for i, n in enumerate(first)]
             for _ in range(2 if dynamic else 0)
         ]
-        self.feeds = [{name: self.normal(shape) for name in "xy"} for shape in shapes]
+        self.dtype = self.pick(*[np.float32] * 7, np.float64)
+        whole = self.pick(*INTEGERS, np.int32, np.int64, np.bool_)
+        self.feeds = [
+            {"i": self.normal(shape, 4, whole), "x": self.normal(shape), "y": self.normal(shape)}
+            for shape in shapes
+        ]
         # Each tensor's values at each set of sizes: exact, and rounded to fp16 at every step.
-        self.exact = {name: [feed[name] for feed in self.feeds] for name in "xy"}
-        self.rounded = {name: list(map(to_half, self.exact[name])) for name in "xy"}
-        while len(self.exact) < steps + 2:
+        self.exact = {name: [feed[name] for feed in self.feeds] for name in "ixy"}
+        self.rounded = {name: list(map(to_half, self.exact[name])) for name in "ixy"}
+        while len(self.exact) < steps + 3:
             self.try_step()
         used = names_read(self.nodes)
-        outputs = [name for name in list(self.exact)[2:] if name not in used or self.chance(0.1)]
+        outputs = [name for name in list(self.exact)[3:] if name not in used or self.chance(0.1)]
         declared = [f"n{i}" if i in dynamic else n for i, n in enumerate(first)]
-        self.onnx = self.assemble(self.nodes, [value(n, FLOAT, declared) for n in "xy"], outputs)
+        self.onnx = self.assemble(self.nodes, [self.declare(n, declared) for n in "ixy"], outputs)
+
+    def declare(self, name, shape=None):
+        return value(name, element_type(self.exact[name][0].dtype), shape)
 
     def assemble(self, nodes, inputs, outputs):
         used = names_read(nodes)
         constants = {name: data for name, data in self.constants.items() if name in used}
-        return model(nodes, inputs, [value(name, FLOAT, None) for name in outputs], **constants)
+        return model(
+            nodes, inputs, list(map(helper.make_empty_tensor_value_info, outputs)), **constants
+        )
 
     def try_step(self):
         x = self.pick(*self.exact) if self.chance(0.25) else list(self.exact)[-1]
         self.step = []
-        y = self.pick(*STEPS)(self, x, self.exact[x][0].shape)
+        self.dtype = self.exact[x][0].dtype
+        steps = STEPS if self.dtype.kind == "f" else WHOLE_STEPS
+        y = self.pick(*steps)(self, x, self.exact[x][0].shape)
         if y is None:
             return
         reads = sorted(names_read(self.step) & set(self.exact))
-        alone = self.assemble(self.step, [value(name, FLOAT, None) for name in reads], [y])
+        alone = self.assemble(self.step, list(map(self.declare, reads)), [y])
         try:
             session = Oracle(alone, optimize=False).session
             exact, rounded = (
@@ -62,7 +75,7 @@ class RandomModel:
             )
         except Exception:  # ONNX Runtime's errors have no common base.
             return
-        if not all(a.ndim and 0 < a.size < 200_000 and 0.02 < abs(a).max() < 100 for a in exact):
+        if not all(a.ndim and 0 < a.size < 200_000 and is_moderate(a) for a in exact):
             return
         rounded = list(map(to_half, rounded))
         if all(relative_error(a, b) < 2e-3 for a, b in zip(rounded, exact, strict=True)):
@@ -84,8 +97,12 @@ class RandomModel:
     def some_axes(self, shape):
         return self.rng.sample(range(len(shape)), self.rng.randint(1, min(len(shape), 3)))
 
-    def normal(self, shape, scale=1.0):
-        return np.asarray(self.noise.normal(size=shape) * scale, np.float32)
+    def normal(self, shape, scale=1.0, dtype=None):
+        dtype = np.dtype(dtype or self.dtype)
+        values = np.asarray(self.noise.normal(size=shape) * scale)
+        if dtype.kind != "f":
+            values = {"i": values * 3, "u": abs(values) * 3, "b": values > 0}[dtype.kind]
+        return np.asarray(values).astype(dtype)
 
     def other(self):
         return self.pick(*self.exact)
@@ -97,7 +114,8 @@ class RandomModel:
             self.names += 1
             names.append(data if isinstance(data, str) else f"c{self.names}")
             if not isinstance(data, str):
-                self.constants[names[-1]] = np.float32(data) if isinstance(data, float) else data
+                is_number = isinstance(data, float)
+                self.constants[names[-1]] = self.dtype.type(data) if is_number else data
         name = f"{kind}{self.names}"
         self.step.append(helper.make_node(kind, names, [name], name, **attributes))
         return name
@@ -109,7 +127,15 @@ def names_read(nodes):
 
 
 def to_half(array):
-    return array.astype(np.float16).astype(np.float32)
+    return array.astype(np.float16).astype(array.dtype) if array.dtype.kind == "f" else array
+
+
+def is_moderate(array):
+    return 0.02 < abs(array.astype(float)).max() < (100 if array.dtype.kind == "f" else 2**15)
+
+
+def element_type(dtype):
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 def window(m, shape):
@@ -269,7 +295,7 @@ def indexing(m, x, shape):
     size = m.op("Gather", m.op("Shape", x), -1)
     positions = m.op("Range", 0, size, 1)
     if m.chance(0.5):
-        return m.op("Add", x, m.op("Sin", m.op("Cast", positions, to=FLOAT)))
+        return m.op("Add", x, m.op("Sin", m.op("Cast", positions, to=element_type(m.dtype))))
     moved = m.op(m.pick("Add", "Mul", "Div", "Sub"), positions, m.pick(1, 2, 3))
     return m.op("Gather", x, m.op("Mod", moved, size), axis=-1)
 
@@ -277,11 +303,12 @@ def indexing(m, x, shape):
 def control(m, x, shape):
     def body(result, inputs, conditions):
         nodes, m.step = m.step, []
-        return helper.make_graph(nodes, "body", inputs, [*conditions, value(result, FLOAT, None)])
+        return helper.make_graph(nodes, "body", inputs, [*conditions, value(result, real, None)])
 
     def work(start):
         return m.pick(unary, norm, attention)(m, start, shape)
 
+    real = element_type(m.dtype)
     if len(shape) < 3:
         return None
     if m.chance(0.5):
@@ -290,25 +317,73 @@ def control(m, x, shape):
         test = m.pick(odd, m.op("Greater", m.op("ReduceMax", x), m.pick(-200.0, 200.0)))
         return m.op("If", test, then_branch=then, else_branch=otherwise)
     trip, going, state = (f"{name}{m.names}" for name in ("trip", "going", "state"))
-    inputs = [value(trip, INT64, []), value(going, BOOL, []), value(state, FLOAT, None)]
+    inputs = [value(trip, INT64, []), value(going, BOOL, []), value(state, real, None)]
     result = m.op("Add", m.op("Tanh", m.pick(unary, norm)(m, state, shape)), x)
     loop = body(result, inputs, [value(m.op("Identity", going), BOOL, [])])
     return m.op("Loop", m.pick(0, 1, 3), np.True_, x, body=loop)
 
 
-STEPS = [
-    indexing,
-    control,
-    conv,
-    conv,
-    pool,
-    product,
-    product,
-    attention,
-    norm,
-    norm,
-    reduction,
-    unary,
-    unary,
-]
-STEPS += [binary, binary, binary, binary, transpose, reshape, reshape, movement, movement, movement]
+def retyped(m, x, shape):
+    """Integers meet floats without ever being made from them, which rounding would upset."""
+    if m.dtype.kind != "f":
+        return m.op("Cast", x, to=element_type(m.pick(*INTEGERS, np.bool_, *[np.float32] * 4)))
+    whole = m.pick(*(name for name, runs in m.exact.items() if runs[0].dtype.kind != "f"))
+    return m.pick(
+        lambda: m.op("Cast", x, to=element_type(m.pick(np.float32, np.float64))),
+        lambda: m.op("Where", m.op("Cast", whole, to=BOOL), x, m.pick(m.other(), 0.5)),
+        lambda: m.op(m.pick("Add", "Mul"), x, m.op("CastLike", whole, x)),
+        lambda: m.op("Neg", whole) if m.chance(0.5) else m.op("Identity", whole),
+    )()
+
+
+def arithmetic(m, x, shape):
+    other = m.normal([m.pick(1, n) for n in shape][m.axis(shape) :]) if m.chance(0.5) else m.other()
+    if m.dtype.kind == "b":
+        return m.op(m.pick("And", "Or", "Xor", "Equal"), m.pick(x, m.op("Not", x)), other)
+    if m.chance(0.25):
+        divisor = m.dtype.type(m.pick(2, 3, 7) * (m.pick(1, -1) if m.dtype.kind == "i" else 1))
+        return m.op("Div", x, divisor) if m.chance(0.4) else m.op("Mod", x, divisor)
+    if m.chance(0.15):
+        return m.op("BitShift", x, m.dtype.type(m.pick(1, 3)), direction=m.pick("LEFT", "RIGHT"))
+    if m.chance(0.15):
+        kind = "Reduce" + m.pick("Sum", "Max", "Min")
+        axes = m.some_axes(shape)
+        return m.op(kind, x, axes) if kind == "ReduceSum" else m.op(kind, x, axes=axes)
+    return m.op(m.pick("Add", "Sub", "Mul", "Min", "Less", "Equal", "GreaterOrEqual"), x, other)
+
+
+def resampling(m, x, shape):
+    if m.chance(0.4):
+        least = min(a.shape[-1] for a in m.exact[x])
+        values = m.op("TopK", x, [m.rng.randint(1, least)], largest=m.pick(0, 1))
+        m.step[-1].output.append(values + "_places")
+        return values
+    if len(shape) != 4 or m.dtype.kind != "f":
+        return None
+    scales = np.float32([1, 1, m.pick(0.5, 1, 1.5, 2), m.pick(0.5, 2, 3)])
+    coordinates = m.pick("half_pixel", "asymmetric")
+    mode = m.pick("nearest", "linear", "cubic")
+    return m.op("Resize", x, "", scales, mode=mode, coordinate_transformation_mode=coordinates)
+
+
+def late_axes(m, x, shape):
+    """Axes that the importer cannot know: a constant plus a zero that depends on data."""
+    zero = m.op(
+        "Cast",
+        m.op("Greater", m.op("ReduceMax", "x", keepdims=0), m.feeds[0]["x"].dtype.type(99)),
+        to=INT64,
+    )
+    axes = m.some_axes(shape)
+    late = m.op("Add", axes, zero)
+    return m.pick(
+        lambda: m.op("ReduceSum", x, late, keepdims=m.pick(0, 1)),
+        lambda: m.op("CumSum", x, m.op("Add", axes[0], zero)),
+        lambda: m.op("Squeeze", m.op("Unsqueeze", x, late), m.pick(late, axes)),
+        lambda: m.op("Slice", x, [-1] * len(axes), [-LAST] * len(axes), late, [-2] * len(axes)),
+    )()
+
+
+SHARED_STEPS = [transpose, reshape, reshape, movement, movement, movement, resampling]
+WHOLE_STEPS = [*SHARED_STEPS, *[arithmetic] * 6, *[retyped] * 4]
+STEPS = [*SHARED_STEPS, indexing, control, pool, attention, reduction, late_axes]
+STEPS += [conv, product, norm, unary, binary, binary, retyped] * 2

@@ -1,5 +1,13 @@
-"""Random models, from ONNX through an engine file to a device's results."""
+"""Random models, from ONNX through an engine file to a device's results.
 
+`--graphs 0:10000` chooses the seeds.
+"""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
 import pytest
 from oracle import relative_error
 from random_models import RandomModel
@@ -8,12 +16,29 @@ import tempra
 
 # A model's own rounding to fp16 gives up to 2e-3.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
-SEEDS = [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 30)) for seed in range(120)]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("--graphs")
+    usual = [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 30)) for seed in range(120)]
+    metafunc.parametrize("seed", range(*map(int, chosen.split(":"))) if chosen else usual)
+
+
+def errors_against_the_reference(model, folder, *options):
+    onnx.save(model.onnx, folder / "random.onnx")
+    command = [sys.executable, "-m", "tempra", "check", folder / "random.onnx", *options]
+    for name, array in model.feeds[-1].items():
+        np.save(folder / f"{name}.npy", array)
+        command += ["--input", f"{name}={folder / name}.npy"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    rows = [line.split() for line in result.stdout.splitlines()[1:][: len(model.onnx.graph.output)]]
+    assert len(rows) == len(model.onnx.graph.output), result.stderr
+    return {name: float(error) for name, error, _ in rows}
+
+
 def test_random_graph(seed, device, tmp_path, monkeypatch, request):
-    if device == "opencl" and seed >= (12 if request.config.getoption("--full") else 1):
+    option = request.config.getoption
+    if device == "opencl" and not option("--graphs") and seed >= (12 if option("--full") else 1):
         pytest.skip("OpenCL compiles too slowly for every seed")
     model = RandomModel(seed)
     precision = list(TOLERANCES)[seed % 2]
@@ -22,7 +47,7 @@ def test_random_graph(seed, device, tmp_path, monkeypatch, request):
         monkeypatch.setenv("TEMPRA_FIXED_TACTIC", str(seed % 5))
     sizes = list(zip(*(feed["x"].shape for feed in model.feeds), strict=True))
     limits = tuple(tuple(map(choose, sizes)) for choose in (min, lambda axis: axis[0], max))
-    shapes = {"x": limits, "y": limits} if seed % 3 else None
+    shapes = dict.fromkeys(model.feeds[0], limits) if seed % 3 else None
 
     path = tmp_path / "random.tempra"
     tempra.build(model.onnx, device=device, precision=precision, shapes=shapes).save(path)
@@ -33,4 +58,12 @@ def test_random_graph(seed, device, tmp_path, monkeypatch, request):
         for name, found in outputs.items():
             expected = model.exact[name][run]
             assert (name, found.dtype, found.shape) == (name, expected.dtype, expected.shape)
-            assert relative_error(found, expected) <= TOLERANCES[precision], name
+            if expected.dtype.kind == "f":
+                assert relative_error(found, expected) <= TOLERANCES[precision], name
+            else:
+                np.testing.assert_array_equal(found, expected, name)
+
+    monkeypatch.setenv("TEMPRA_FIXED_TACTIC", str(seed % 4))
+    options = ["--device", device, "--precision", precision]
+    for name, error in errors_against_the_reference(model, tmp_path, *options).items():
+        assert error <= TOLERANCES[precision], name
