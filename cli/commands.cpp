@@ -39,8 +39,9 @@ void build_command(const Arguments& arguments) {
 
 void run_command(const Arguments& arguments) {
   check_output(arguments, false);
-  const TensorMap inputs = read_inputs(arguments);
+  TensorMap inputs = read_inputs(arguments);
   const Engine engine = open_engine(arguments);
+  adopt_types(engine.inputs(), inputs);
   const TensorMap outputs = engine.run(inputs);
   write_npz(arguments.output, engine.outputs(), outputs);
   Table table;
@@ -55,6 +56,7 @@ void run_command(const Arguments& arguments) {
 void bench_command(const Arguments& arguments) {
   TensorMap inputs = read_inputs(arguments);
   const Engine engine = open_engine(arguments);
+  adopt_types(engine.inputs(), inputs);
   if (inputs.empty()) inputs = sample_inputs(engine.inputs());
   print_benchmark(engine, measure(engine, inputs, arguments.runs, arguments.profile), arguments);
 }

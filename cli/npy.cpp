@@ -25,7 +25,7 @@ constexpr std::pair<DType, std::string_view> type_codes[] = {
     {DType::float16, "f2"},  {DType::float32, "f4"}, {DType::float64, "f8"}, {DType::int8, "i1"},
     {DType::int16, "i2"},    {DType::int32, "i4"},   {DType::int64, "i8"},   {DType::uint8, "u1"},
     {DType::uint16, "u2"},   {DType::uint32, "u4"},  {DType::uint64, "u8"},  {DType::boolean, "b1"},
-    {DType::bfloat16, "V2"},
+    {DType::bfloat16, "V2"}, {DType::uint8, "V1"},   {DType::uint8, "f1"},
 };
 
 struct Header {
@@ -138,7 +138,7 @@ std::string npy_header(const Tensor& tensor) {
   std::string shape;
   for (const int64_t size : tensor.shape()) shape += fmt::format("{},", size);
   std::string text = fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}), }}",
-                                 type->second, shape);
+                                 type == std::end(type_codes) ? "V1" : type->second, shape);
   // With the ten bytes before it and a newline, the header fills a multiple of 64 bytes.
   text.append(63 - (text.size() + 10) % 64, ' ');
   text += '\n';
@@ -160,6 +160,16 @@ Tensor read_npy(const std::string& path) {
     return read_array(file.get(), size);
   } catch (const Error& error) {
     throw Error(error.code(), fmt::format("cannot read '{}': {}", path, error.what()));
+  }
+}
+
+void adopt_types(const std::vector<TensorInfo>& expected, TensorMap& tensors) {
+  for (const TensorInfo& info : expected) {
+    const auto found = tensors.find(info.name);
+    if (found == tensors.end() || info.dtype <= DType::bfloat16) continue;
+    const auto bytes = std::make_shared<Tensor>(found->second);
+    if (bytes->dtype() != DType::uint8) continue;
+    found->second = Tensor::view(bytes->data(), info.dtype, bytes->shape(), {}, bytes);
   }
 }
 

@@ -9,8 +9,12 @@
 namespace tempra::cli {
 
 /// Reads a .npy file of any byte order and layout. Two-byte void, which is how NumPy saves
-/// ml_dtypes' bfloat16, is read as bfloat16.
+/// ml_dtypes' bfloat16, is read as bfloat16, and one-byte void as uint8.
 Tensor read_npy(const std::string& path);
+
+/// A .npy file cannot name the 8-bit floats or narrower types. Where one of these is expected, this
+/// takes uint8 as its bytes. They are written as one-byte void.
+void adopt_types(const std::vector<TensorInfo>& expected, TensorMap& tensors);
 
 /// Writes host tensors as a .npz file, in the order of `order`. A failure leaves any file already
 /// at `path` whole.

@@ -48,12 +48,18 @@ struct TypeName {
   Code code;
 };
 
+// The numbers are DLPack 1.1's codes. It packs the types of fewer than 8 bits, which Tempra does
+// not.
 constexpr TypeName type_names[] = {
-    {DType::float32, Code::Float},   {DType::float16, Code::Float}, {DType::float64, Code::Float},
-    {DType::int8, Code::Int},        {DType::int16, Code::Int},     {DType::int32, Code::Int},
-    {DType::int64, Code::Int},       {DType::uint8, Code::UInt},    {DType::uint16, Code::UInt},
-    {DType::uint32, Code::UInt},     {DType::uint64, Code::UInt},   {DType::boolean, Code::Bool},
-    {DType::bfloat16, Code::Bfloat},
+    {DType::float32, Code::Float},      {DType::float16, Code::Float},
+    {DType::float64, Code::Float},      {DType::int8, Code::Int},
+    {DType::int16, Code::Int},          {DType::int32, Code::Int},
+    {DType::int64, Code::Int},          {DType::uint8, Code::UInt},
+    {DType::uint16, Code::UInt},        {DType::uint32, Code::UInt},
+    {DType::uint64, Code::UInt},        {DType::boolean, Code::Bool},
+    {DType::bfloat16, Code::Bfloat},    {DType::float8_e4m3fn, Code{10}},
+    {DType::float8_e4m3fnuz, Code{11}}, {DType::float8_e5m2, Code{12}},
+    {DType::float8_e5m2fnuz, Code{13}}, {DType::float8_e8m0fnu, Code{14}},
 };
 
 nb::dlpack::dtype encode(const TypeName& type) {
@@ -184,6 +190,13 @@ nb::object to_capsule(const Tensor& tensor) {
   if (!host && tensor.device().kind != "cuda") {
     refuse("DLPack cannot share memory on " + tensor.device().id());
   }
+  const auto* type =
+      std::find_if(std::begin(type_names), std::end(type_names),
+                   [&](const TypeName& name) { return name.dtype == tensor.dtype(); });
+  if (type == std::end(type_names)) {
+    refuse("DLPack cannot share a tensor of " + std::string(dtype_name(tensor.dtype())) +
+           "; copy it with numpy()");
+  }
   auto* exported = new Export{{}, tensor, tensor.shape()};
   exported->managed.manager = exported;
   exported->managed.deleter = [](ManagedTensor* self) {
@@ -194,9 +207,7 @@ nb::object to_capsule(const Tensor& tensor) {
   out.device = {host ? nb::device::cpu::value : nb::device::cuda::value, tensor.device().index};
   out.ndim = static_cast<int32_t>(exported->shape.size());
   out.shape = exported->shape.data();
-  for (const TypeName& type : type_names) {
-    if (type.dtype == tensor.dtype()) out.dtype = encode(type);
-  }
+  out.dtype = encode(*type);
   PyObject* capsule = PyCapsule_New(&exported->managed, "dltensor", [](PyObject* self) {
     if (!PyCapsule_IsValid(self, "dltensor")) return;  // A consumer has taken the tensor.
     auto* managed = static_cast<ManagedTensor*>(PyCapsule_GetPointer(self, "dltensor"));

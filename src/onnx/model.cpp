@@ -27,7 +27,8 @@ AttributeProto parse_attribute(std::string_view bytes, int depth) {
       case 3:
       case 8: field.append(attribute.ints); break;
       case 4: attribute.text = field.bytes(); break;
-      case 5: attribute.tensor = field.bytes(); break;
+      case 5:
+      case 22: attribute.tensor = field.bytes(); break;
       case 6:
         attribute.graph = std::make_shared<GraphProto>();
         parse_graph(field.bytes(), *attribute.graph, depth + 1);
@@ -103,6 +104,16 @@ void parse_initializer(std::string_view bytes, GraphProto& graph) {
   }
 }
 
+/// Its name is that of its values.
+void parse_sparse_initializer(std::string_view bytes, GraphProto& graph) {
+  for (Fields field(bytes); field.next();) {
+    if (field.number() != 1) continue;
+    for (Fields part(field.bytes()); part.next();) {
+      if (part.number() == 8) graph.initializers[part.bytes()] = bytes;
+    }
+  }
+}
+
 void parse_graph(std::string_view bytes, GraphProto& graph, int depth) {
   constexpr int kDeepest = 64;
   if (depth > kDeepest) fail(ErrorCode::unsupported, "graphs are nested over {} deep", kDeepest);
@@ -112,7 +123,7 @@ void parse_graph(std::string_view bytes, GraphProto& graph, int depth) {
       case 5: parse_initializer(field.bytes(), graph); break;
       case 11: graph.inputs.push_back(parse_value(field.bytes())); break;
       case 12: graph.outputs.push_back(parse_value(field.bytes())); break;
-      case 15: fail(ErrorCode::unsupported, "sparse initializers are not supported");
+      case 15: parse_sparse_initializer(field.bytes(), graph); break;
       default: break;
     }
   }

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "onnx/call.h"
+#include "onnx/quantization.h"
 
 namespace tempra::onnx {
 namespace {
@@ -54,10 +55,11 @@ Value hard_sigmoid(Value x, double alpha, double beta) {
 Value elu(Value x, double alpha) { return where(x < 0, (x.map(Opcode::exp) - 1) * alpha, x); }
 
 Results is_infinite(Call& c) {
+  Value x = decoded(c[0]);
   Value found = c.value(c.builder.scalar(DType::boolean, 0)).broadcast(c[0].shape());
   for (auto [name, limit] :
        {std::pair{"detect_negative", -INFINITY}, {"detect_positive", INFINITY}}) {
-    if (c.flag(name, true)) found = map(Opcode::bit_or, {found, map(Opcode::equal, {c[0], limit})});
+    if (c.flag(name, true)) found = map(Opcode::bit_or, {found, map(Opcode::equal, {x, limit})});
   }
   return found;
 }
@@ -95,10 +97,36 @@ std::optional<Fraction> as_fraction(Value x, int depth = 8) {
   return std::nullopt;
 }
 
+Value bitcast(Value x, DType dtype) { return x.with(x.builder->bitcast(x.id, dtype)); }
+
+enum class Rounding { up, down, nearest };
+
+/// As float8_e8m0fnu, which is a float32's exponent. It has no sign, and the operand's is dropped.
+Value power_of_two(Value x, Rounding rounding, bool saturate) {
+  constexpr uint32_t kLowest = 0x400000;  // These three are a float32's bits.
+  constexpr uint32_t kHighest = 0x7f000000;
+  constexpr uint32_t kInfinity = 0x7f800000;
+  constexpr uint32_t kNaN = 0xff;
+  Value bits = map(Opcode::bit_and, {bitcast(x.cast(DType::float32), DType::uint32), 0x7fffffff});
+  uint32_t push = rounding == Rounding::up ? 0x7fffff : rounding == Rounding::down ? 0 : 0x400000;
+  // The lowest value is subnormal in float32, where the exponent does not show it.
+  uint32_t last_of_lowest = rounding == Rounding::nearest ? 0x5fffff : kLowest;
+  Value byte = map(Opcode::shift_right, {minimum(bits, kHighest) + push, 23});
+  byte = where(bits <= last_of_lowest, 0, byte);
+  byte = where((saturate ? kInfinity : kHighest) < bits, kNaN, byte);
+  if (!saturate) byte = where(bits < kLowest, kNaN, byte);
+  return bitcast(byte.cast(DType::uint8), DType::float8_e8m0fnu);
+}
+
 Value convert(Call& c, DType dtype) {
-  c.accept("saturate");  // These two are for 8-bit floats.
-  c.accept("round_mode");
+  bool saturate = c.flag("saturate", true);
+  auto rounding = static_cast<Rounding>(c.choice("round_mode", {"up", "down", "nearest"}));
   Value x = c[0];
+  if (x.dtype() == dtype) return x;
+  if (dtype == DType::float8_e8m0fnu) return power_of_two(x, rounding, saturate);
+  if (is_storage(dtype) && is_float(carrier(dtype)) && saturate) {
+    return clamped(x.cast(DType::float32), dtype).cast(dtype);
+  }
   if (is_float(x.dtype()) && (dtype == DType::int64 || dtype == DType::int32)) {
     if (auto exact = as_fraction(x)) x = exact->numerator / static_cast<double>(exact->denominator);
   }
@@ -128,7 +156,6 @@ constexpr Lowering kOperators[] = {
     {"Erf", unary<Opcode::erf>},
     {"Exp", unary<Opcode::exp>},
     {"Floor", rounding<Opcode::floor>},
-    {"IsNaN", unary<Opcode::is_nan>},
     {"Log", unary<Opcode::log>},
     {"Neg", unary<Opcode::neg>},
     {"Not", unary<Opcode::bit_not>},
@@ -176,12 +203,14 @@ constexpr Lowering kOperators[] = {
     {"Mean",
      [](Call& c) { return variadic<Opcode::add>(c)[0] / static_cast<double>(c.inputs().size()); }},
 
+    {"BitCast", [](Call& c) { return bitcast(c[0], to_dtype(c.integer("to"))); }},
     {"Cast", [](Call& c) { return convert(c, to_dtype(c.integer("to"))); }},
     {"CastLike", [](Call& c) { return convert(c, c[1].dtype()); }},
     {"Clip", clip},
     {"Dropout", dropout},
     {"Identity", [](Call& c) { return c[0]; }},
     {"IsInf", is_infinite},
+    {"IsNaN", [](Call& c) { return decoded(c[0]).map(Opcode::is_nan); }},
     {"Reciprocal", [](Call& c) { return 1 / c[0]; }},
 
     {"Celu",

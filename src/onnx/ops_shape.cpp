@@ -16,7 +16,9 @@ Value tensor_attribute(Call& c, const AttributeProto& attribute) {
 }
 
 Results constant(Call& c) {
-  if (const AttributeProto* value = c.find("value")) return tensor_attribute(c, *value);
+  for (std::string_view name : {"value", "sparse_value"}) {
+    if (const AttributeProto* value = c.find(name)) return tensor_attribute(c, *value);
+  }
   for (std::string_view name : {"value_int", "value_ints", "value_float", "value_floats"}) {
     const AttributeProto* value = c.find(name);
     if (value == nullptr) continue;
@@ -29,7 +31,7 @@ Results constant(Call& c) {
     Value list = c.value(c.builder.constant(tensor));
     return name.ends_with('s') ? list : list.reshape({});
   }
-  unsupported("a constant that is not a dense tensor of numbers");
+  unsupported("a constant that is not a tensor of numbers");
 }
 
 Shape sizes(Call& c, Value list) {

@@ -1,4 +1,4 @@
-// Decodes TensorProtos, whose data is raw, in typed lists, or in another file.
+// Decodes TensorProtos, whose data is raw, in typed lists, or in another file, and sparse ones.
 #include <algorithm>
 #include <charconv>
 #include <cstring>
@@ -61,7 +61,27 @@ void expect_count(const TensorProto& proto, size_t found, size_t expected, std::
        quote(proto.name), shape_text(proto.shape), expected, unit, found);
 }
 
+/// The bytes of data in the file, where elements of 4 and 2 bits share bytes.
+size_t packed_size(const TensorProto& proto, DType dtype) {
+  int64_t count = element_count(proto.shape);
+  int64_t per_byte = 8 / dtype_bits(dtype);
+  return per_byte > 1 ? (count + per_byte - 1) / per_byte : count * dtype_size(dtype);
+}
+
+/// Gives each element a byte of its own. The first lies in the lowest bits.
+template <typename Bytes>
+Tensor unpack(const TensorProto& proto, DType dtype, const Bytes& bytes) {
+  expect_count(proto, bytes.size(), packed_size(proto, dtype), "bytes");
+  Tensor tensor(dtype, proto.shape);
+  int bits = dtype_bits(dtype);
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    tensor.data<uint8_t>()[i] = (bytes[i * bits / 8] >> (i * bits % 8)) & ((1 << bits) - 1);
+  }
+  return tensor;
+}
+
 Tensor from_lists(const TensorProto& proto, DType dtype) {
+  if (dtype_bits(dtype) < 8) return unpack(proto, dtype, proto.ints);
   bool real = is_float(dtype) && !is_half(dtype);
   expect_count(proto, real ? proto.reals.size() : proto.ints.size(), element_count(proto.shape),
                "elements");
@@ -79,7 +99,8 @@ Tensor from_lists(const TensorProto& proto, DType dtype) {
 /// `file` holds the bytes, or is null if they will not last.
 Tensor from_raw(const TensorProto& proto, DType dtype, std::string_view raw,
                 const std::shared_ptr<MappedFile>& file) {
-  expect_count(proto, raw.size(), element_count(proto.shape) * dtype_size(dtype), "bytes");
+  if (dtype_bits(dtype) < 8) return unpack(proto, dtype, raw);
+  expect_count(proto, raw.size(), packed_size(proto, dtype), "bytes");
   bool aligned = reinterpret_cast<uintptr_t>(raw.data()) % dtype_size(dtype) == 0;
   if (file && aligned && dtype != DType::boolean) {
     return Tensor::view(const_cast<char*>(raw.data()), dtype, proto.shape, {}, file);
@@ -92,6 +113,62 @@ Tensor from_raw(const TensorProto& proto, DType dtype, std::string_view raw,
   }
   if (file) file->release(raw);
   return tensor;
+}
+
+struct SparseProto {
+  std::string_view values;
+  std::optional<std::string_view> indices;
+  std::vector<int64_t> shape;
+};
+
+/// Nothing for a TensorProto, which is told by its field 2: there a number, and here a message.
+std::optional<SparseProto> parse_sparse(std::string_view bytes) try {
+  bool has_values = false;
+  for (protozero::pbf_reader field(bytes.data(), bytes.size()); field.next(); field.skip()) {
+    bool is_message = field.wire_type() == protozero::pbf_wire_type::length_delimited;
+    if (field.tag() == 2 && !is_message) return std::nullopt;
+    has_values = has_values || (field.tag() == 1 && is_message);
+  }
+  if (!has_values) return std::nullopt;
+  SparseProto sparse;
+  for (Fields field(bytes); field.next();) {
+    if (field.number() == 1) sparse.values = field.bytes();
+    if (field.number() == 2) sparse.indices = field.bytes();
+    if (field.number() == 3) field.append(sparse.shape);
+  }
+  return sparse;
+} catch (const protozero::exception&) {
+  fail(ErrorCode::invalid_model, "a tensor is damaged");
+}
+
+/// `indices` holds a row-major position for each value, or a row of coordinates.
+Tensor densify(std::string_view name, const Tensor& values, const Tensor& indices,
+               const std::vector<int64_t>& shape) {
+  Tensor dense(values.dtype(), shape);
+  bool flat = indices.shape().size() == 1;
+  std::vector<int64_t> limits = flat ? std::vector{dense.size()} : shape;
+  std::vector<int64_t> expected = {values.size()};
+  if (!flat) expected.push_back(std::ssize(shape));
+  if (indices.dtype() != DType::int64 || indices.shape() != expected) {
+    fail(ErrorCode::invalid_model, "sparse tensor {} needs int64 indices of shape {}, but has {}{}",
+         quote(name), shape_text(expected), dtype_name(indices.dtype()),
+         shape_text(indices.shape()));
+  }
+  std::fill_n(dense.data<char>(), dense.byte_size(), 0);
+  size_t width = dtype_size(values.dtype());
+  const int64_t* index = indices.data<int64_t>();
+  for (int64_t i = 0; i < values.size(); ++i) {
+    int64_t place = 0;
+    for (int64_t limit : limits) {
+      if (*index < 0 || *index >= limit) {
+        fail(ErrorCode::invalid_model, "sparse tensor {} of shape {} has the index {}", quote(name),
+             shape_text(shape), *index);
+      }
+      place = place * limit + *index++;
+    }
+    std::memcpy(dense.data<char>() + place * width, values.data<char>() + i * width, width);
+  }
+  return dense;
 }
 
 size_t external_number(const TensorProto& proto, std::string_view key, size_t otherwise) {
@@ -129,11 +206,19 @@ DType to_dtype(int64_t number) {
   if (number <= 0) fail(ErrorCode::invalid_model, "{} is not an element type", number);
   std::string_view kind = number == 8    ? "strings"
                           : number <= 15 ? "complex numbers"
-                                         : "8-bit floats and narrower types";
+                                         : "it is newer than Tempra";
   fail(ErrorCode::unsupported, "element type {} is not supported: {}", number, kind);
 }
 
 Tensor TensorReader::read(std::string_view encoded) {
+  if (auto sparse = parse_sparse(encoded)) {
+    std::string_view name = parse_tensor(sparse->values).name;
+    if (parse_sparse(sparse->values) || parse_sparse(sparse->indices.value_or(""))) {
+      fail(ErrorCode::invalid_model, "sparse tensor {} is damaged", quote(name));
+    }
+    Tensor indices = sparse->indices ? read(*sparse->indices) : Tensor(DType::int64, {0});
+    return densify(name, read(sparse->values), indices, sparse->shape);
+  }
   TensorProto proto = parse_tensor(encoded);
   DType dtype = to_dtype(proto.dtype);
   if (!proto.is_external) {
@@ -143,7 +228,7 @@ Tensor TensorReader::read(std::string_view encoded) {
   std::shared_ptr<MappedFile>& file = external_[location];
   if (!file) file = open_external(location);
   size_t offset = external_number(proto, "offset", 0);
-  size_t length = external_number(proto, "length", element_count(proto.shape) * dtype_size(dtype));
+  size_t length = external_number(proto, "length", packed_size(proto, dtype));
   std::string_view bytes = file->bytes();
   if (offset > bytes.size() || length > bytes.size() - offset) {
     fail(ErrorCode::invalid_model, "tensor {} needs {} bytes at offset {} of {}, which has only {}",

@@ -125,6 +125,30 @@ void add_casts(Cases& cases) {
     %h = cast(%x) dtype="$T"  %w = cast(%h) dtype="float32"  %y = equal(%w, %x)  return %y })"});
 }
 
+void add_encodings(Cases& cases) {
+  add(cases,
+      {"float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
+       "float4_e2m1fn"},
+      {"cast_through",
+       R"(graph(%x: float32[131]) {
+    %q = cast(%x) dtype="$T"  %y = cast(%q) dtype="float32"  return %y })",
+       {},
+       {{0, {-7, 7}}},
+       [](auto& in) {
+         put(in[0], {0, 1e-3, -1e-5, 1.25, 464, 1e9, -INFINITY, NAN});
+       }});
+  add(cases, {"int4", "uint2"}, {"cast_through", R"(graph(%x: int32[131]) {
+    %q = cast(%x) dtype="$T"  %y = cast(%q) dtype="int32"  return %y })"});
+  for (auto [real, bits] :
+       {std::pair{"float16", "int16"}, {"float32", "uint32"}, {"float64", "int64"}}) {
+    add(cases, {real},
+        {"bitcast", fmt::format(R"(graph(%x: $T[131]) {{
+    %b = bitcast(%x) dtype="{0}"  %one = constant() value={0}[]{{1}}  %o = bit_xor(%b, %one)
+    %y = bitcast(%o) dtype="$T"  return %y }})",
+                                bits)});
+  }
+}
+
 void add_chains(Cases& cases) {
   add(cases, {"float32", "float16", "float64", "int64", "uint8", "bool"},
       {"map_select", R"(graph(%c: bool[5,1], %a: $T[5,37], %b: $T[37]) {
@@ -175,6 +199,7 @@ void add_map_cases(Cases& cases) {
   add_binary_functions(cases);
   add_integer_functions(cases);
   add_casts(cases);
+  add_encodings(cases);
   add_chains(cases);
 }
 
