@@ -72,6 +72,7 @@ std::shared_ptr<plan::Model> optimize(const ir::Graph& imported, std::string_vie
     graph = passes::set_precision(graph, *dtype);
     trace("precision", graph);
   }
+  graph = passes::use_float_products(std::move(graph), trace);
   return std::make_shared<plan::Model>(detach(graph, imported),
                                        precision == "tf32" ? TEMPRA_REGION_TF32 : 0);
 }

@@ -14,6 +14,10 @@ std::span<const Lowering> window_operators();
 std::span<const Lowering> product_operators();
 std::span<const Lowering> attention_operators();
 std::span<const Lowering> loss_operators();
+std::span<const Lowering> quantized_operators();
+std::span<const Lowering> packed_operators();
+std::span<const Lowering> fused_operators();
+std::span<const Lowering> fused_attention_operators();
 std::span<const Lowering> control_operators();
 
 std::span<const Family> families() {
@@ -27,6 +31,10 @@ std::span<const Family> families() {
       {"Products", product_operators},
       {"Attention", attention_operators},
       {"Losses", loss_operators},
+      {"Quantization", quantized_operators},
+      {"Quantization", packed_operators},
+      {"Fused", fused_operators},
+      {"Fused", fused_attention_operators},
       {"Control flow", control_operators},
   };
   return kFamilies;

@@ -18,4 +18,8 @@ ir::Graph simplify(const ir::Graph& graph, const Trace& trace = {});
 /// cannot hold stays in float32.
 ir::Graph set_precision(const ir::Graph& graph, DType dtype);
 
+/// Computes products of small integers as float32 products, exactly. It must be the last pass:
+/// another could narrow those products, or fold a scale into their weights.
+ir::Graph use_float_products(ir::Graph graph, const Trace& trace = {});
+
 }  // namespace tempra::passes

@@ -1,0 +1,132 @@
+// ONNX Runtime's operators on weights that are quantized in blocks, and packed into bytes.
+#include "onnx/delegate.h"
+#include "onnx/quantization.h"
+#include "reference/elements.h"
+
+namespace tempra::onnx {
+namespace {
+
+int64_t packed_bits(Call& c) {
+  int64_t bits = c.integer("bits", 4);
+  if (bits != 2 && bits != 4 && bits != 8) unsupported(fmt::format("packing in {} bits", bits));
+  return bits;
+}
+
+/// The input, which must be a constant with this many elements.
+Tensor weights(const Call& c, size_t input, std::string_view what, const Dim& size) {
+  const Tensor* tensor = c.builder.graph().constant(c[input].id);
+  if (tensor == nullptr) unsupported(fmt::format("giving {} at run time", what));
+  expect(tensor->size() == size, fmt::format("{} elements in {}", size.value(), what));
+  return *tensor;
+}
+
+/// Element `i` of a row of packed numbers, the first of which lies in the lowest bits.
+int unpacked(const uint8_t* row, int64_t i, int64_t bits) {
+  return (row[i * bits / 8] >> (i * bits % 8)) & ((1 << bits) - 1);
+}
+
+/// MatMulNBits' matrix as [N, K] floats. It is made here in one step: folding a chain of nodes
+/// would hold each of their results, for every layer of a large model at once.
+Tensor expand_matrix(Call& c) {
+  int64_t k = c.integer("K");
+  int64_t n = c.integer("N");
+  int64_t bits = packed_bits(c);
+  int64_t block = c.integer("block_size");
+  expect(k >= 0 && n >= 0 && block > 0 && block % 4 == 0, "K, N and a block_size that 4 divides");
+  int64_t blocks = ceil_div(k, block).value();
+  int64_t row_bytes = (Dim(blocks) * (block / 4) * bits).value() / 2;
+  int64_t zero_bytes = ceil_div(Dim(blocks) * bits, 8).value();
+  Tensor packed = weights(c, 1, "the weights", Dim(n) * row_bytes);
+  Tensor scales = weights(c, 2, "the scales", Dim(n) * blocks);
+  expect(packed.dtype() == DType::uint8 && is_float(scales.dtype()), "bytes and float scales");
+  bool packed_zeros = c.has(3) && c[3].dtype() == DType::uint8;
+  Tensor zeros;
+  if (c.has(3))
+    zeros = weights(c, 3, "the zero points", Dim(n) * (packed_zeros ? zero_bytes : blocks));
+  Ints groups = c.has(4) ? c.fixed(4, "g_idx") : Ints();
+  expect(!c.has(4) || std::ssize(groups) >= k, "a block in g_idx for each row of the weights");
+  for (int64_t group : groups) expect(group >= 0 && group < blocks, "blocks that exist in g_idx");
+  for (int64_t i = std::ssize(groups); i < k; ++i) groups.push_back(i / block);
+
+  Tensor matrix(c[0].dtype(), {n, k});
+  std::vector<double> values(k);
+  std::vector<double> zero(blocks, static_cast<double>(1 << (bits - 1)));
+  for (int64_t row = 0; row < n; ++row) {
+    std::vector<double> scale = reference::load_range<double>(scales, row * blocks, blocks);
+    for (int64_t i = 0; c.has(3) && i < blocks; ++i) {
+      zero[i] = packed_zeros ? unpacked(zeros.data<uint8_t>() + row * zero_bytes, i, bits)
+                             : get_double(zeros, row * blocks + i);
+    }
+    const uint8_t* bytes = packed.data<uint8_t>() + row * row_bytes;
+    for (int64_t i = 0; i < k; ++i) {
+      values[i] = (unpacked(bytes, i, bits) - zero[groups[i]]) * scale[groups[i]];
+    }
+    reference::store(values.data(), k, matrix, row * k);
+  }
+  return matrix;
+}
+
+Results matmul_nbits(Call& c) {
+  c.accept("accuracy_level");  // It is the least that is allowed.
+  if (c.flag("weight_prepacked")) unsupported("a matrix that was packed for one kind of GPU");
+  expect(is_float(c[0].dtype()), "floats on the left");
+  ir::Node node{ir::Op::constant};
+  node.set("value", expand_matrix(c));
+  node.origins = c.builder.graph().producer(c[1].id)->origins;
+  Value matrix = c.value(c.builder.add(node, {})[0]);
+  Value y = delegate(c, "MatMul", {c[0], matrix.transpose({1, 0})})[0];
+  return c.has(5) ? y + c[5] : y;
+}
+
+/// The numbers in each byte, along the last axis.
+Value unpack(Value bytes, int64_t bits) {
+  int64_t per_byte = 8 / bits;
+  Value places = bytes.with(bytes.builder->iota({per_byte}, 0));
+  Value shifts = (places * static_cast<double>(bits)).cast(DType::uint8);
+  Value y = map(Opcode::shift_right, {bytes.reshape(bytes.shape() + Shape{1}), shifts});
+  return map(Opcode::bit_and, {y, static_cast<double>((1 << bits) - 1)})
+      .reshape(bytes.dims(0, bytes.rank() - 1) + Shape{bytes.dim(-1) * per_byte});
+}
+
+/// The table stays quantized: only the rows that are gathered are expanded.
+Results gather_block_quantized(Call& c) {
+  Value table = c[0];
+  int64_t bits = packed_bits(c);
+  int64_t block = c.integer("block_size", 128);
+  int64_t gathered = table.axis(c.integer("gather_axis", 0));
+  int64_t blocked = table.axis(c.integer("quantize_axis", 1));
+  bool packed = table.dtype() == DType::uint8;
+  if (block == 0) block = Dim::kUnbounded;
+  expect(block > 0, "a positive block_size");
+  expect(!packed || bits == 8 || gathered != table.rank() - 1, "rows of whole bytes");
+  Value indices = c[1].cast(DType::int64);
+  Value x = table.gather(indices, gathered);
+  if (packed) x = unpack(x, bits);
+  auto spread = [&](Value parameter, bool is_packed) {
+    if (blocked == gathered) {
+      Value rows = map(Opcode::wrap_index, {indices, x.number(table.dim(gathered))});
+      parameter = parameter.gather(rows / static_cast<double>(block), gathered);
+      return is_packed ? unpack(parameter, bits).narrow(-1, 0, x.dim(-1)) : parameter;
+    }
+    parameter = parameter.gather(indices, gathered);
+    if (is_packed) parameter = unpack(parameter, bits).narrow(-1, 0, c[2].dim(-1));
+    int64_t axis = blocked < gathered ? blocked : blocked + indices.rank() - 1;
+    Value positions = x.positions(axis).reshape({x.dim(axis)});
+    return parameter.gather(positions / static_cast<double>(block), axis);
+  };
+  Optional zero;
+  if (packed) zero = x.like(1 << (bits - 1));
+  if (c.has(3)) zero = spread(c[3], packed && bits < 8);
+  return dequantize(x, spread(c[2], false), zero);
+}
+
+constexpr Lowering kOperators[] = {
+    {"com.microsoft.GatherBlockQuantized", gather_block_quantized},
+    {"com.microsoft.MatMulNBits", matmul_nbits},
+};
+
+}  // namespace
+
+std::span<const Lowering> packed_operators() { return kOperators; }
+
+}  // namespace tempra::onnx
