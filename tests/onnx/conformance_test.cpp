@@ -39,7 +39,7 @@ void expect_close(const Tensor& found, const Tensor& expected) {
   for (int64_t i = 0; i < found.size(); ++i) {
     double a = get_double(found, i);
     double b = get_double(expected, i);
-    if (!is_float(found.dtype())) {
+    if (!is_float(carrier(found.dtype()))) {
       ASSERT_EQ(get_integer(found, i), get_integer(expected, i)) << "element " << i;
     } else if (a != b && !(std::isnan(a) && std::isnan(b))) {
       ASSERT_TRUE(std::isfinite(b)) << "element " << i;
