@@ -12,11 +12,12 @@ namespace {
 
 using RowFunction = std::function<void(void* row, int64_t count)>;
 
-template <typename T>
+template <typename T, bool Sums>
 void scan(void* data, int64_t count) {
   auto* row = static_cast<T*>(data);
-  std::conditional_t<std::is_integral_v<T>, uint64_t, double> sum = 0;
-  for (int64_t i = 0; i < count; ++i) row[i] = static_cast<T>(sum += row[i]);
+  std::conditional_t<std::is_integral_v<T>, uint64_t, double> total = Sums ? 0 : 1;
+  for (int64_t i = 0; i < count; ++i)
+    row[i] = static_cast<T>(Sums ? total += row[i] : total *= row[i]);
 }
 
 void softmax(std::span<double> row) {
@@ -37,7 +38,9 @@ void normalize(std::span<double> row, double epsilon, bool center) {
 
 RowFunction row_function(const ir::Node& anchor, DType dtype) {
   if (anchor.op == ir::Op::prefix_scan) {
-    return with_wide(dtype, []<typename T>(T) { return RowFunction(scan<T>); });
+    bool sums = anchor.reduction() == ir::Reduction::sum;
+    return with_wide(
+        dtype, [&]<typename T>(T) { return RowFunction(sums ? scan<T, true> : scan<T, false>); });
   }
   bool is_softmax = anchor.op == ir::Op::softmax;
   double epsilon = is_softmax ? 0 : anchor.real("epsilon");

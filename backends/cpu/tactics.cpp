@@ -2,6 +2,7 @@
 
 #include "epilogue.h"
 #include "operand.h"
+#include "sdk/staged.h"
 
 namespace tempra::cpu {
 namespace {
@@ -26,7 +27,7 @@ class ElementwiseKernel : public Kernel {
 };
 
 /// Writes the anchor's whole result before the nodes after it begin, as they do not take it element
-/// for element.
+/// for element or its kernel has no epilogue.
 class TwoPassKernel : public Kernel {
  public:
   TwoPassKernel(const sdk::Region& region, std::shared_ptr<sdk::Region> front, const Offer& offer)
@@ -81,6 +82,9 @@ Offers offer_anchored(const sdk::Region& region, const ir::Node& anchor) {
   switch (anchor.op) {
     case Op::scatter: offer_scatter(region, anchor, offers); break;
     case Op::reduce: offer_fold(region, anchor, false, offers); break;
+    case Op::sort:
+    case Op::suppress:
+    case Op::resample: offer_selection(region, anchor, offers); break;
     case Op::prefix_scan:
     case Op::softmax:
     case Op::normalize: offer_rows(region, anchor, offers); break;
@@ -120,8 +124,10 @@ Offers find_offers(const sdk::Region& region) {
   }
   const ir::Node& anchor = *anchors[0];
   if (ir::is_host(anchor.op)) return {};
-  if (sdk::lower_epilogue({graph}, anchor, {graph.outputs[0]}))
-    return offer_anchored(region, anchor);
+  bool one_pass = sdk::is_staged(anchor)
+                      ? anchor.output() == graph.outputs[0]
+                      : sdk::lower_epilogue({graph}, anchor, {graph.outputs[0]}).has_value();
+  if (one_pass) return offer_anchored(region, anchor);
 
   auto front = std::make_shared<sdk::Region>(region);
   front->graph.outputs = {anchor.output()};

@@ -33,6 +33,8 @@ void offer_products(const sdk::Region& region, const ir::Node& anchor, Offers& o
 void offer_windows(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 void offer_attention(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 void offer_onednn(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
+/// For sort, suppress or resample, where nothing follows the anchor.
+void offer_selection(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 
 /// A line for the device's list of libraries, or nothing. It loads none.
 std::string describe_onednn();

@@ -183,10 +183,16 @@ Function Recipe::function(const std::string& source, int threads, int shared_mem
 }
 
 void Recipe::add(const sdk::KernelSource& source) {
+  scratch_.insert(source.scratch.begin(), source.scratch.end());
   add([kernel = function(source.text, source.threads), buffers = source.buffers,
-       blocks = source.blocks](Stream& /*stream*/, Symbols symbols) {
-    return PreparedStep{[&, symbols, count = blocks.evaluate(symbols)](const Call& call) {
-      kernel.launch(call, count, GeneratedArguments(call, buffers, symbols).after({}));
+       blocks = source.blocks, rounds = source.rounds](Stream& /*stream*/, Symbols symbols) {
+    return PreparedStep{[&, symbols, count = blocks.evaluate(symbols),
+                         turns = rounds.value_or(1).evaluate(symbols)](Call call) {
+      GeneratedArguments arguments(call, buffers, symbols);
+      for (int64_t turn = 0; turn < turns; ++turn) {
+        kernel.launch(call, count, rounds ? arguments.after({&turn}) : arguments.after({}));
+        call.follows_kernel = true;
+      }
     }};
   });
 }

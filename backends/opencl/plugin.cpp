@@ -2,12 +2,16 @@
 // GPU run the logic that the CUDA back end runs, and is never the default device.
 #include <CL/cl.h>
 
+#include <map>
+
 #include "base/error.h"
 #include "sdk/artifacts.h"
 #include "sdk/generator.h"
 
 namespace tempra::opencl {
 namespace {
+
+constexpr int64_t kAlignment = 128;
 
 void check(cl_int status, std::string_view call) {
   if (status == CL_SUCCESS) return;
@@ -126,42 +130,62 @@ class Prepared : public sdk::Prepared {
         symbols_(symbols.begin(), symbols.end()) {
     for (const Program& program : programs) {
       kernels_.push_back(create(clReleaseKernel, clCreateKernel, program.program.get(), "run"));
+      for (const auto& [buffer, bytes] : program.source.scratch) {
+        scratch_[buffer] = workspace_;
+        workspace_ += (ceil_div(bytes, kAlignment) * kAlignment).evaluate(symbols);
+      }
     }
   }
 
+  uint64_t workspace() const override { return workspace_; }
+
   void launch(const tempra_launch& launch) override {
     for (size_t i = 0; i < programs_.size(); ++i) {
-      const sdk::KernelSource& source = programs_[i].source;
-      cl_uint next = 0;
-      auto pass = [&](const auto& value) {
-        check(clSetKernelArg(kernels_[i].get(), next++, sizeof value, &value), "clSetKernelArg");
-      };
-      auto pass_buffer = [&](tempra_buffer buffer) {
-        pass(buffer.handle);
-        pass(buffer.offset);
-      };
-      for (ir::ValueId buffer : source.buffers) {
-        int input = buffer == sdk::kResult ? -1 : region_.input_index(buffer);
-        pass_buffer(input >= 0 ? launch.inputs[input] : launch.outputs[0]);
-      }
-      for (int64_t size : symbols_) pass(size);
-      pass_buffer({stream_.fault.get(), 0});
-      pass(launch.tag);
-      size_t local = source.threads;
-      size_t global = local * source.blocks.evaluate(symbols_);
-      if (global == 0) continue;
-      check(clEnqueueNDRangeKernel(stream_.queue.get(), kernels_[i].get(), 1, nullptr, &global,
-                                   &local, 0, nullptr, nullptr),
-            "clEnqueueNDRangeKernel");
+      int64_t turns = programs_[i].source.rounds.value_or(1).evaluate(symbols_);
+      for (int64_t turn = 0; turn < turns; ++turn) enqueue(launch, i, turn);
     }
   }
 
  private:
+  tempra_buffer find(const tempra_launch& launch, ir::ValueId buffer) const {
+    if (auto scratch = scratch_.find(buffer); scratch != scratch_.end()) {
+      return {launch.workspace.handle, launch.workspace.offset + scratch->second};
+    }
+    int input = buffer == sdk::kResult ? -1 : region_.input_index(buffer);
+    return input >= 0 ? launch.inputs[input] : launch.outputs[0];
+  }
+
+  void enqueue(const tempra_launch& launch, size_t program, int64_t turn) {
+    const sdk::KernelSource& source = programs_[program].source;
+    cl_kernel kernel = kernels_[program].get();
+    cl_uint next = 0;
+    auto pass = [&](const auto& value) {
+      check(clSetKernelArg(kernel, next++, sizeof value, &value), "clSetKernelArg");
+    };
+    auto pass_buffer = [&](tempra_buffer buffer) {
+      pass(buffer.handle);
+      pass(buffer.offset);
+    };
+    if (source.rounds) pass(turn);
+    for (ir::ValueId buffer : source.buffers) pass_buffer(find(launch, buffer));
+    for (int64_t size : symbols_) pass(size);
+    pass_buffer({stream_.fault.get(), 0});
+    pass(launch.tag);
+    size_t local = source.threads;
+    size_t global = local * source.blocks.evaluate(symbols_);
+    if (global == 0) return;
+    check(clEnqueueNDRangeKernel(stream_.queue.get(), kernel, 1, nullptr, &global, &local, 0,
+                                 nullptr, nullptr),
+          "clEnqueueNDRangeKernel");
+  }
+
   const sdk::Region& region_;
   const std::vector<Program>& programs_;
   Stream& stream_;
   std::vector<int64_t> symbols_;
   std::vector<Owned<cl_kernel>> kernels_;
+  std::map<ir::ValueId, uint64_t> scratch_;  ///< Offsets in the workspace.
+  uint64_t workspace_ = 0;
 };
 
 struct Kernel : sdk::Kernel {
@@ -273,7 +297,7 @@ class Backend : public sdk::Backend {
                                    text_property(device, CL_DRIVER_VERSION)),
           .rank = -1,
           .compute_units = static_cast<int>(property<cl_uint>(device, CL_DEVICE_MAX_COMPUTE_UNITS)),
-          .alignment = 128,
+          .alignment = kAlignment,
           .memory_total = property<cl_ulong>(device, CL_DEVICE_GLOBAL_MEM_SIZE),
       });
     }

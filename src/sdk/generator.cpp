@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "sdk/kernel_writer.h"
+#include "sdk/staged.h"
 
 namespace tempra::sdk {
 namespace {
@@ -16,7 +17,9 @@ constexpr int kMostLanes = 8;
 
 struct Lowered {
   const ir::Node* anchor = nullptr;
-  std::vector<LoopProgram> programs;  // Empty where the generator cannot take the region.
+  std::vector<LoopProgram> programs;  // Empty where the region is no nest of loops.
+
+  bool staged() const { return anchor != nullptr && is_staged(*anchor); }
 };
 
 Lowered lower(const Region& region) {
@@ -70,7 +73,14 @@ std::vector<Schedule> schedules(const Region& region, const ir::Node* anchor,
   }
   int64_t results = typical_passes(region, program, false);
   int64_t depth = typical_passes(region, program, true);
-  if (anchor->op == Op::prefix_scan) return {{1, true, team_for(depth, 16, 256)}};
+  if (anchor->op == Op::prefix_scan) {
+    // A few rows leave a GPU idle anyway, and may turn out far longer than is typical.
+    bool few = results <= 64;
+    bool may_grow = region.graph.type(anchor->output()).size().upper() > 1 << 20;
+    Schedule whole{1, true, few && may_grow ? 256 : team_for(depth, 16, 256)};
+    if (few && depth >= 1 << 14) return {{1, true, 256, 128}, whole};
+    return {whole};
+  }
   int along = lanes_for(program, true);
   if (anchor->op == Op::softmax || anchor->op == Op::normalize) {
     return {{along, true, team_for(depth / along, 4, 512)},
@@ -108,11 +118,12 @@ bool is_heavy(const Region& region, const ir::Node* anchor, const LoopProgram& p
 std::string Schedule::name() const {
   std::string text = fmt::format("v{}", lanes);
   if (team > 1 || along_fold) text += fmt::format(".{}{}", along_fold ? "row" : "column", team);
-  return text;
+  return parts > 1 ? text + fmt::format("x{}", parts) : text;
 }
 
 std::vector<GeneratedTactic> generated_tactics(const Region& region) {
   Lowered lowered = lower(region);
+  if (lowered.staged()) return {{{"generated.staged", "generated"}, {}}};
   if (lowered.programs.empty()) return {};
   const LoopProgram& program = lowered.programs[0];
   std::vector<Schedule> list;
@@ -136,6 +147,7 @@ std::vector<GeneratedTactic> generated_tactics(const Region& region) {
 std::vector<KernelSource> generate(const Region& region, const Schedule& schedule,
                                    Dialect dialect) {
   Lowered lowered = lower(region);
+  if (lowered.staged()) return write_stages(region, *lowered.anchor, dialect);
   std::vector<KernelSource> kernels;
   for (LoopProgram& program : lowered.programs) {
     Schedule fitted = schedule;

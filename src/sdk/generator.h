@@ -13,8 +13,9 @@ struct Schedule {
   int lanes = 1;            ///< Neighbouring passes that a thread makes as one vector.
   bool along_fold = false;  ///< Whether lanes and neighbouring threads run along the folded loops.
   int team = 1;             ///< Threads that share one result's folded loops; a power of two.
+  int parts = 1;  ///< Teams that share one row of a prefix_scan, which then takes two launches.
 
-  /// Such as "v8", "v4.row32" or "v8.column16".
+  /// Such as "v8", "v4.row32", "v1.row256x128" or "v8.column16".
   std::string name() const;
   bool operator==(const Schedule&) const = default;
 };

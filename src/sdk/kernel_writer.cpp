@@ -41,7 +41,7 @@ class KernelWriter {
     if (anchor_ == kNoRegister) {
       body = "if (!live) return;\n" + printer_.open_loops(folded_) + printer_.ending() + close();
     } else if (anchor->op == Op::prefix_scan) {
-      body = scan();
+      body = scan(anchor->reduction());
     } else if (keeps_rows(*anchor)) {
       body = anchor->op == Op::softmax ? softmax() : normalize(*anchor);
     } else {
@@ -50,22 +50,33 @@ class KernelWriter {
       body = reduction >= Reduction::argmax ? position(reduction) : fold(reduction);
     }
     std::string text = printer_.prelude(dialect_);
-    text += fmt::format("KERNEL({}) run({}) {{\n{}{}", threads_, printer_.parameters(),
+    bool parted = schedule_.parts > 1;
+    std::string leading = parted ? fmt::format("i64 turn, OUTPUT({}, totals), ", type_) : "";
+    text += fmt::format("KERNEL({}) run({}) {{\n{}{}", threads_, leading + printer_.parameters(),
                         printer_.bindings(), shared_);
     text += fmt::format(
         "const int thread = THREAD_ID, member = thread {0} {2}, team = thread {1} {2};\n"
-        "const idx wanted = (idx)BLOCK_ID * {3} + team;\n"
+        "const idx wanted = (idx){5} * {3} + team;\n"
         "const bool live = wanted < {4};\n",
         schedule_.along_fold ? '%' : '/', schedule_.along_fold ? '/' : '%',
-        schedule_.along_fold ? schedule_.team : teams_, teams_, results.text());
+        schedule_.along_fold ? schedule_.team : teams_, teams_, results.text(),
+        parted ? fmt::format("(BLOCK_ID / {})", schedule_.parts) : "BLOCK_ID");
     text += printer_.counters(outer_, "live ? wanted : " + (results - 1).text());
     text += "RELEASE_NEXT();\nAWAIT_INPUTS();\n" + body + "}\n";
-    return {text, printer_.buffers(), threads_, ceil_div(results, teams_)};
+    KernelSource source{text, printer_.buffers(), threads_,
+                        ceil_div(results, teams_) * schedule_.parts};
+    if (parted) {
+      source.buffers.insert(source.buffers.begin(), kScratch);
+      source.scratch = {{kScratch, source.blocks * 8}};
+      source.rounds = 2;
+    }
+    return source;
   }
 
  private:
   /// A GPU starts only about one block a nanosecond, so much work goes in large blocks.
   int block_size(const Region& region) const {
+    if (schedule_.parts > 1) return schedule_.team;
     int64_t threads =
         printer_.passes(outer_).evaluate(region.graph.symbols->typical()) * schedule_.team;
     int size = threads >= 1 << 20 ? 512 : threads >= 1 << 17 ? 256 : 128;
@@ -260,22 +271,35 @@ class KernelWriter {
     return text + write_row(centered + " * scale");
   }
 
-  /// Each member sums one stretch of the row, and then walks it again from the sum before it.
-  std::string scan() {
-    shared_ += fmt::format("SHARED {} sums[{}];\n", type_, threads_);
+  /// Each member folds one stretch of the row, and then walks it again from what lies before it.
+  /// Where blocks share a row, a first launch only leaves each one's total.
+  std::string scan(Reduction reduction) {
+    bool sums = reduction == Reduction::sum;
+    auto fold_in = [&](const std::string& value) {
+      return "sum = " + call(sums ? Opcode::add : Opcode::mul, {"sum", value}) + ";\n";
+    };
     auto stretch = [&](const std::string& after) {
       return fmt::format(
-          "for (idx pass = member * length; pass < min((member + 1) * length, {}); ++pass) {{\n"
-          "{}{}sum = {};\n{}}}\n",
-          depth(), printer_.counters(folded_, "pass"), term(),
-          call(Opcode::add, {"sum", printer_[term_]}), after);
+          "for (idx pass = place * length; pass < min((place + 1) * length, {}); ++pass) {{\n"
+          "{}{}{}{}}}\n",
+          depth(), printer_.counters(folded_, "pass"), term(), fold_in(printer_[term_]), after);
     };
-    return fmt::format("const idx length = {};\n{} sum = 0;\n",
-                       ceil_div(printer_.passes(folded_), schedule_.team).text(), type_) +
-           stretch("") + "sums[thread] = sum;\nBARRIER();\nsum = 0;\n" +
-           "for (int at = thread - member; at < thread; ++at) sum = " +
-           call(Opcode::add, {"sum", "sums[at]"}) + ";\nif (live) " +
-           stretch(printer_.define(anchor_, "sum") + printer_.ending());
+    int parts = schedule_.parts;
+    shared_ += fmt::format("SHARED {} sums[{}];\n", type_, threads_);
+    std::string text = fmt::format(
+        "const idx length = {}, part = BLOCK_ID % {}, place = part * {} + member;\n{} sum = {};\n",
+        ceil_div(printer_.passes(folded_), int64_t{schedule_.team} * parts).text(), parts,
+        schedule_.team, type_, sums ? 0 : 1);
+    text += stretch("") + fmt::format("sums[thread] = sum;\nBARRIER();\nsum = {};\n", sums ? 0 : 1);
+    text += "for (int at = thread - member; at < thread; ++at) " + fold_in("sums[at]");
+    if (parts > 1) {
+      shared_ += fmt::format("BIND({}, totals);\n", type_);
+      text += fmt::format(
+          "if (turn == 0) {{\n{}if (thread == {}) totals[BLOCK_ID] = sum;\nreturn;\n}}\n",
+          fold_in("sums[thread]"), threads_ - 1);
+      text += "for (idx at = BLOCK_ID - part; at < BLOCK_ID; ++at) " + fold_in("totals[at]");
+    }
+    return text + "if (live) " + stretch(printer_.define(anchor_, "sum") + printer_.ending());
   }
 
   Schedule schedule_;

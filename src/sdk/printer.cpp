@@ -28,6 +28,11 @@ std::string encode(DType dtype, const std::string& value) {
   return is_half(dtype) ? fmt::format("to_{}({})", dtype_name(dtype), value) : value;
 }
 
+bool makes_whole(const Instruction& it) {
+  return it.fn == ir::Opcode::floor || it.fn == ir::Opcode::ceil || it.fn == ir::Opcode::round ||
+         (it.fn == ir::Opcode::cast && is_integer(it.dtype));
+}
+
 }  // namespace
 
 Printer::Printer(const Region& region, LoopProgram program, int vector_loop, int lanes)
@@ -45,6 +50,12 @@ Printer::Printer(const Region& region, LoopProgram program, int vector_loop, int
     }
     varies_.push_back(instruction.kind == Instruction::anchor ? anchor_varies : lanes_differ);
     if (instruction.kind == Instruction::load) add_buffer(instruction.buffer);
+  }
+  rounded_.resize(program_.instructions.size());
+  for (size_t r = rounded_.size(); r-- > 0;) {
+    const Instruction& it = program_.instructions[r];
+    if (it.kind != Instruction::apply || !(rounded_[r] || makes_whole(it))) continue;
+    for (Register operand : it.operands) rounded_[operand] = true;
   }
   for (Store& store : program_.stores) {
     if (region.input_index(store.buffer) >= 0) store.buffer = kResult;
@@ -280,6 +291,10 @@ std::string Printer::instruction(Register value) const {
                                      it.guard == kNoRegister ? "true" : (*this)[it.guard]));
   }
   DType from = program_.instructions[it.operands.back()].dtype;
+  // An approximate quotient may fall just short of a whole one, and so pick another pixel.
+  if (it.fn == ir::Opcode::div && is_float(from) && rounded_[value]) {
+    return define(value, join(operands, " / "));
+  }
   return define(value, scalar_call(it.fn, from, it.dtype, operands));
 }
 

@@ -13,6 +13,8 @@ enum class Dialect { cuda, opencl };
 
 /// Stands for the region's output among a kernel's buffers where that output is also its input.
 constexpr ir::ValueId kResult = 1 << 30;
+/// The first id for a generated kernel's scratch memory that holds no value of the graph.
+constexpr ir::ValueId kScratch = kResult + (1 << 20);
 
 /// A kernel named `run`. Its parameters are the buffers, then each of the region's symbols as an
 /// int64, then a fault word (a buffer) and the uint32 tag to write there.
@@ -21,6 +23,10 @@ struct KernelSource {
   std::vector<ir::ValueId> buffers;
   int threads = 1;
   Dim blocks = 1;
+  /// If given, it is launched this often, with the launch's number as a first parameter, an int64.
+  std::optional<Dim> rounds;
+  /// Buffers, and their bytes, that lie in the workspace for all kernels of the tactic.
+  std::vector<std::pair<ir::ValueId, Dim>> scratch;
 };
 
 /// The C type in which a dtype is computed, and the one in which it is stored.
@@ -102,6 +108,7 @@ class Printer {
   int vector_loop_;
   int lanes_;
   std::vector<bool> varies_;
+  std::vector<bool> rounded_;  ///< Whether a register goes into one that is made a whole number.
   std::vector<ir::ValueId> buffers_;
 };
 

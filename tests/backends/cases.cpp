@@ -33,6 +33,7 @@ Cases all_cases() {
   add_map_cases(cases);
   add_movement_cases(cases);
   add_fold_cases(cases);
+  add_selection_cases(cases);
   add_matmul_cases(cases);
   add_window_cases(cases);
   add_attention_cases(cases);

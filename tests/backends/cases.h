@@ -48,6 +48,7 @@ void add(Cases& cases, const DTypes& dtypes, const Case& pattern);
 void add_map_cases(Cases& cases);
 void add_movement_cases(Cases& cases);
 void add_fold_cases(Cases& cases);
+void add_selection_cases(Cases& cases);
 void add_matmul_cases(Cases& cases);
 void add_window_cases(Cases& cases);
 void add_attention_cases(Cases& cases);

@@ -114,6 +114,15 @@ void add_scans(Cases& cases) {
       {"scan_rows", "graph(%x: $T[3,1500]) { %y = prefix_scan(%x) axis=1 return %y }"});
   add(cases, kUsual,
       {"scan_columns", "graph(%x: $T[2,9,35]) { %y = prefix_scan(%x) axis=1 return %y }"});
+  add(cases, {"float32", "int32"},
+      {"scan_products",
+       R"(graph(%x: $T[3,200]) { %y = prefix_scan(%x) axis=1 reduction="product" return %y })",
+       {},
+       {{0, {1, 1.1}}}});
+  add(cases, {"float32", "int64"},
+      {"scan_long_rows",
+       "symbol s0 1 40000 100000 graph(%x: $T[2,s0]) { %y = prefix_scan(%x) axis=1 return %y }",
+       {{1}, {300}, {70001}}});
   add(cases, {"int64"},
       {"scan_positions",
        R"(symbol s0 1 16 512

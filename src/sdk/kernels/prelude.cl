@@ -23,6 +23,7 @@ typedef ulong u64;
 #define THREAD_ID get_local_id(0)
 #define BLOCK_ID get_group_id(0)
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+#define GLOBAL_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define FLOAT_BITS(bits) as_float(bits)
 #define DOUBLE_BITS(bits) as_double((u64)(bits))
 #define BITS_OF(value) as_uint(value)

@@ -17,6 +17,7 @@ typedef unsigned long long u64;
 #define THREAD_ID threadIdx.x
 #define BLOCK_ID blockIdx.x
 #define BARRIER() __syncthreads()
+#define GLOBAL_BARRIER() __syncthreads()
 #define SHUFFLE_XOR(value, mask) __shfl_xor_sync(0xffffffffu, value, mask)
 #define FLOAT_BITS(bits) __uint_as_float(bits)
 #define DOUBLE_BITS(bits) __longlong_as_double(bits)
