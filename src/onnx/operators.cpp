@@ -11,6 +11,11 @@ std::span<const Lowering> indexing_operators();
 std::span<const Lowering> reduction_operators();
 std::span<const Lowering> normalization_operators();
 std::span<const Lowering> window_operators();
+std::span<const Lowering> resize_operators();
+std::span<const Lowering> sampling_operators();
+std::span<const Lowering> ordering_operators();
+std::span<const Lowering> signal_operators();
+std::span<const Lowering> elimination_operators();
 std::span<const Lowering> product_operators();
 std::span<const Lowering> attention_operators();
 std::span<const Lowering> loss_operators();
@@ -28,7 +33,12 @@ std::span<const Family> families() {
       {"Reductions", reduction_operators},
       {"Normalization", normalization_operators},
       {"Windows", window_operators},
+      {"Images", resize_operators},
+      {"Images", sampling_operators},
+      {"Sorting", ordering_operators},
+      {"Signals", signal_operators},
       {"Products", product_operators},
+      {"Products", elimination_operators},
       {"Attention", attention_operators},
       {"Losses", loss_operators},
       {"Quantization", quantized_operators},

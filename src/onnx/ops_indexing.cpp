@@ -2,14 +2,10 @@
 // rows, and gathers or scatters those.
 #include <algorithm>
 
-#include "onnx/call.h"
+#include "onnx/indexing.h"
 
 namespace tempra::onnx {
 namespace {
-
-Value checked(Value index, const Dim& size) {
-  return map(Opcode::wrap_index, {index.cast(DType::int64), index.number(size)});
-}
 
 Results gather(Call& c) {
   Value x = c[0];
@@ -81,24 +77,6 @@ Results scatter_elements(Call& c) {
   return scatter_rows(c, {x.reshape({x.size()}), places});
 }
 
-/// The places in the flattened `x` of the elements that are not zero.
-Value nonzero_places(Value x) {
-  FoldingBuilder& b = *x.builder;
-  Dim size = x.size();
-  Value chosen = x.reshape({size}).cast(DType::boolean);
-  Value ones = chosen.cast(DType::int64);
-  Value total = ones.reduce(Reduction::sum, {0});
-  int64_t most = std::min(size.upper(), Dim::kUnbounded);
-  int64_t typical = std::clamp<int64_t>(size.evaluate(b.symbols().typical()), 0, most);
-  auto known = b.known(total.id);
-  Dim count = known ? (*known)[0] : b.bind(total.id, {"", 0, typical, most})[0];
-  // The elements that are not chosen all go to one spare row at the end.
-  Value rows = where(chosen, x.with(b.prefix_scan(ones.id, 0)) - 1, x.number(count));
-  Value empty = x.number(0).broadcast({count + 1});
-  return x.with(b.scatter(empty.id, rows.id, ones.positions(0).id, Reduction::none))
-      .narrow(0, 0, count);
-}
-
 Results nonzero(Call& c) {
   Value x = c[0];
   Value places = nonzero_places(x);
@@ -124,6 +102,53 @@ Results one_hot(Call& c) {
   return where(hot, values.narrow(0, 1, 1), values.narrow(0, 0, 1));
 }
 
+Results reverse_sequence(Call& c) {
+  int64_t time_axis = c.integer("time_axis", 0);
+  expect(c[0].rank() >= 2 && (time_axis == 0 || time_axis == 1) &&
+             c.integer("batch_axis", 1) == 1 - time_axis,
+         "time and batch as the first two axes");
+  Value x = c[0];
+  Dim batch = x.dim(1 - time_axis);
+  Dim steps = x.dim(time_axis);
+  Value lengths = with_trailing(c[1].expect({batch}), time_axis);
+  Value time = count_to(lengths, steps, 1 - time_axis);
+  // A negative length is made too long, so that it fails the run too.
+  Value from = checked(
+      where(time < lengths, lengths - 1 - time, where(lengths < 0, x.number(steps), time)), steps);
+  Value sequence = count_to(lengths, batch, time_axis);
+  Value places =
+      time_axis == 0 ? from * x.number(batch) + sequence : sequence * x.number(steps) + from;
+  return x.reshape(Shape{batch * steps} + x.dims(2, x.rank())).gather(places, 0);
+}
+
+Results tensor_scatter(Call& c) {
+  Value cache = c[0];
+  int64_t axis = cache.axis(c.integer("axis", -2));
+  expect(axis > 0 && c[1].rank() == cache.rank(),
+         "an update of the cache's rank, along an axis after the batch");
+  Dim batch = cache.dim(0);
+  Dim heads = product(cache.dims(1, axis));
+  Dim room = cache.dim(axis);
+  Dim added = c[1].dim(axis);
+  Shape row = cache.dims(axis + 1, cache.rank());
+  Value update = c[1].expect(cache.dims(0, axis) + Shape{added} + row);
+  c.builder.require(max(added - room, 0), "the update must not be longer than the cache");
+  bool circular = c.choice("mode", {"linear", "circular"}) == 1;
+  Value starts = c.has(2) ? with_trailing(c[2].expect({batch}), 2) : cache.number(0);
+  if (!circular)
+    starts = checked(where(starts < 0, cache.number(room + 1), starts), room - added + 1);
+  Value steps = starts + count_to(starts, added);
+  if (circular) steps = map(Opcode::mod, {steps, cache.number(room)});
+  Value places =
+      count_to(starts, batch * heads).reshape({batch, heads, 1}) * cache.number(room) + steps;
+  Shape count = {places.size()};
+  Value table = cache.reshape(Shape{batch * heads * room} + row);
+  return c
+      .value(c.builder.scatter(table.id, places.reshape(count).id, update.reshape(count + row).id,
+                               Reduction::none))
+      .reshape(cache.shape());
+}
+
 constexpr Lowering kOperators[] = {
     {"Compress",
      [](Call& c) {
@@ -144,9 +169,11 @@ constexpr Lowering kOperators[] = {
      }},
     {"NonZero", nonzero},
     {"OneHot", one_hot},
+    {"ReverseSequence", reverse_sequence},
     {"Scatter", scatter_elements},
     {"ScatterElements", scatter_elements},
     {"ScatterND", [](Call& c) { return scatter_rows(c, tuple_rows(c[0], c[1], 0)); }},
+    {"TensorScatter", tensor_scatter},
 };
 
 }  // namespace

@@ -1,7 +1,8 @@
 // Convolutions and pools.
 #include <algorithm>
+#include <utility>
 
-#include "onnx/call.h"
+#include "onnx/indexing.h"
 
 namespace tempra::onnx {
 namespace {
@@ -138,10 +139,100 @@ struct Pool {
   ir::Sliding sliding;
 };
 
+/// The place in the flattened `x` of the first pixel in each window that holds its largest value.
+Value largest_places(Value x, Value largest, const Pool& pool, bool column_major) {
+  int64_t count = x.rank() - 2;
+  Shape area = x.dims(2, x.rank());
+  Value index = x.number(0);
+  // Pixels are laid out as [results..., taps...].
+  Value place = index;
+  Value within = index.like(1).cast(DType::boolean);
+  for (int64_t i = 0; i < count; ++i) {
+    Value at =
+        count_to(index, largest.dim(i + 2), 2 * count - 1 - i) * x.number(pool.sliding.strides[i]) +
+        count_to(index, pool.window.sizes[i], count - 1 - i) * x.number(pool.sliding.dilations[i]) -
+        x.number(pool.sliding.before[i]);
+    within = map(Opcode::bit_and, {within, inside(at, area[i])});
+    place = place * x.number(area[i]) + clamped(at, area[i]);
+  }
+  Value pixels = x.reshape(x.dims(0, 2) + Shape{product(area)}).gather(place, 2);
+  Value wins = map(Opcode::bit_or, {map(Opcode::equal, {pixels, with_trailing(largest, count)}),
+                                    map(Opcode::equal, {pixels, pixels}).map(Opcode::bit_not)});
+  place = where(map(Opcode::bit_and, {within, wins}), place, x.number(product(area) - 1))
+              .reduce(Reduction::min, axes_between(count + 2, 2 * count + 2))
+              .reshape(largest.shape());
+  if (column_major) {
+    Value rest = std::exchange(place, index);
+    for (int64_t i = count; i-- > 0; rest = rest / x.number(area[i]))
+      place = place * x.number(area[i]) + map(Opcode::mod, {rest, x.number(area[i])});
+  }
+  Value planes = count_to(index, x.dim(0) * x.dim(1)).reshape(x.dims(0, 2));
+  return with_trailing(planes, count) * x.number(product(area)) + place;
+}
+
 Results max_pool(Call& c) {
-  c.accept("storage_order");  // It orders the indices, which are refused.
+  bool column_major = c.flag("storage_order");
   Pool pool(c);
-  return pool.reduce(c[0], Reduction::max, pool.sliding);
+  Value largest = pool.reduce(c[0], Reduction::max, pool.sliding);
+  if (!c.wants(1)) return largest;
+  return {largest, largest_places(c[0], largest, pool, column_major)};
+}
+
+Results max_unpool(Call& c) {
+  Value x = c[0];
+  Window window(c, to_shape(c.ints("kernel_shape")));
+  Shape shape = x.shape();
+  for (size_t i = 0; i < window.sizes.size(); ++i) {
+    shape[i + 2] = (shape[i + 2] - 1) * window.strides[i] + window.reach(i) - window.before[i] -
+                   window.after[i];
+  }
+  if (c.has(2)) shape = c.numbers(c[2].expect({x.rank()}), 0);
+  require_sizes(c.builder, shape, "the result's sizes must not be negative");
+  Value zeros = x.like(0).broadcast({product(shape)});
+  Value places = c[1].expect(x.shape()).reshape({x.size()});
+  return x.with(c.builder.scatter(zeros.id, places.id, x.reshape({x.size()}).id, Reduction::none))
+      .reshape(shape);
+}
+
+/// Along each axis in turn, a pixel sums the taps of the blocks that lie on it.
+Results columns_to_image(Call& c) {
+  Value x = c[0];
+  Shape area = c.numbers(c[1], 0);
+  Shape block = c.numbers(c[2], 1);
+  int64_t count = std::ssize(area);
+  expect(x.rank() == 3 && count > 0 && block.size() == area.size(),
+         "columns of rank 3, and a block size for each axis of the image");
+  Ints strides = c.ints("strides", Ints(count, 1));
+  Ints dilations = c.ints("dilations", Ints(count, 1));
+  Ints pads = c.ints("pads", Ints(2 * count, 0));
+  Shape blocks, merged;
+  Ints paired = {0, 1};
+  for (int64_t i = 0; i < count; ++i) {
+    expect(strides.at(i) > 0 && dilations.at(i) > 0 && block[i].lower() > 0,
+           "positive blocks, strides and dilations");
+    Dim padded = area[i] + pads.at(i) + pads.at(count + i);
+    blocks.push_back(floor_div(padded - (block[i] - 1) * dilations[i] - 1, strides[i]) + 1);
+    merged.push_back(block[i] * blocks[i]);
+    paired.insert(paired.end(), {2 + i, 2 + count + i});
+  }
+  require_sizes(c.builder, blocks, "the image is smaller than a block, giving");
+  Shape planes = {x.dim(0), floor_div(x.dim(1), product(block))};
+  x = x.expect({planes[0], planes[1] * product(block), product(blocks)})
+          .reshape(planes + block + blocks)
+          .transpose(paired)
+          .reshape(planes + merged);
+  for (int64_t i = 0; i < count; ++i) {
+    Value stride = x.number(strides[i]);
+    Value tap = count_to(stride, block[i]);
+    Value start = count_to(stride, area[i], 1) + x.number(pads[i]) - tap * x.number(dilations[i]);
+    Value lands = map(Opcode::bit_and, {map(Opcode::equal, {map(Opcode::mod, {start, stride}), 0}),
+                                        inside(start, blocks[i] * strides[i])});
+    Value terms = x.gather(tap * x.number(blocks[i]) + clamped(start / stride, blocks[i]), i + 2);
+    terms = where(with_trailing(lands, count - 1 - i), terms, 0);
+    x = pick(terms.reduce(x.dtype() == DType::boolean ? Reduction::max : Reduction::sum, {i + 3}),
+             i + 3, 0);
+  }
+  return x;
 }
 
 Results average_pool(Call& c) {
@@ -168,17 +259,30 @@ Results average_pool(Call& c) {
   return (sums / counts).cast(c[0].dtype());
 }
 
-Results lp_pool(Call& c) {
-  Pool pool(c);
+Value lp_norm(Call& c, const std::function<Value(Value)>& sum) {
   auto p = static_cast<double>(c.integer("p", 2));
   Value powers = map(Opcode::pow, {c[0].wide().map(Opcode::abs), p});
-  Value sums = pool.reduce(powers, Reduction::sum, pool.sliding);
-  return map(Opcode::pow, {sums, 1 / p}).cast(c[0].dtype());
+  return map(Opcode::pow, {sum(powers), 1 / p}).cast(c[0].dtype());
+}
+
+Results lp_pool(Call& c) {
+  Pool pool(c);
+  return lp_norm(c, [&](Value x) { return pool.reduce(x, Reduction::sum, pool.sliding); });
+}
+
+Results global_lp_pool(Call& c) {
+  return lp_norm(c, [](Value x) { return x.reduce(Reduction::sum, axes_between(2, x.rank())); });
 }
 
 constexpr Lowering kOperators[] = {
-    {"AveragePool", average_pool}, {"Conv", conv},        {"ConvTranspose", conv_transpose},
-    {"LpPool", lp_pool},           {"MaxPool", max_pool},
+    {"AveragePool", average_pool},
+    {"Col2Im", columns_to_image},
+    {"Conv", conv},
+    {"ConvTranspose", conv_transpose},
+    {"GlobalLpPool", global_lp_pool},
+    {"LpPool", lp_pool},
+    {"MaxPool", max_pool},
+    {"MaxUnpool", max_unpool},
 };
 
 }  // namespace

@@ -28,9 +28,10 @@ def integers(dtype, *shape, low=None, high=None):
 
 class Node:
     """`kind` may start with "ms.". `outputs` is a count, or a flag for each output. An input's
-    size that is a key of `dynamic` gets that name in the model."""
+    size that is a key of `dynamic` gets that name in the model. The first input's axes that
+    are listed in `free` take any size."""
 
-    def __init__(self, kind, *inputs, outputs=1, opset=21, dynamic=None, **attributes):
+    def __init__(self, kind, *inputs, outputs=1, opset=21, dynamic=None, free=(), **attributes):
         self.kind = kind.removeprefix("ms.")
         names = ["" if given is None else f"x{i}" for i, given in enumerate(inputs)]
         self.feed, weights = {}, []
@@ -47,6 +48,8 @@ class Node:
             )
             for name, array in self.feed.items()
         ]
+        for axis in free:
+            declared[0].type.tensor_type.shape.dim[axis].ClearField("dim_value")
         wanted = [True] * outputs if isinstance(outputs, int) else outputs
         results = [f"y{i}" if flag else "" for i, flag in enumerate(wanted)]
         domain = "com.microsoft" if kind.startswith("ms.") else ""
