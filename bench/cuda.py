@@ -67,6 +67,10 @@ def time_ms(launch: Launch) -> float:
 def host_us(launch: Launch, wait: bool = True) -> float:
     """The median time that `launch` keeps its caller, who may first wait for the run before."""
     samples = []
+    # A core that has waited runs slowly for a while.
+    awake = time.perf_counter() + (0 if wait else 0.05)
+    while time.perf_counter() < awake:
+        pass
     for _ in range(SAMPLES):
         if wait:
             synchronize()

@@ -9,6 +9,7 @@
 #include <array>
 #include <atomic>
 #include <filesystem>
+#include <future>
 #include <mutex>
 #include <vector>
 
@@ -41,6 +42,12 @@ struct Nvrtc : Library {
     if (result != NVRTC_SUCCESS) fail(ErrorCode::device, "NVRTC: {}", nvrtcGetErrorString(result));
   }
 
+  std::pair<int, int> version() const {
+    std::pair<int, int> number;
+    check(nvrtcVersion(&number.first, &number.second));
+    return number;
+  }
+
   std::string compile(const std::string& source, const std::string& target) const {
     nvrtcProgram program = nullptr;
     check(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
@@ -61,6 +68,24 @@ struct Nvrtc : Library {
   }
 };
 
+const Nvrtc& shared_nvrtc() {
+  static const Nvrtc* const nvrtc = new Nvrtc(false);
+  return *nvrtc;
+}
+
+/// NVRTC keeps some of a program's options for all later ones, and cuDNN gives it such options.
+const Nvrtc& own_nvrtc() {
+  static const Nvrtc* const own = [] {
+    // The copy lies in no folder, so it could not find its companion beside it.
+    auto [major, minor] = shared_nvrtc().version();
+    auto builtins = fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
+    dlopen(fs::path(shared_nvrtc().path()).replace_filename(builtins).c_str(),
+           RTLD_LAZY | RTLD_LOCAL);
+    return new Nvrtc(true);
+  }();
+  return *own;
+}
+
 void write_file(const fs::path& path, std::string_view first, std::string_view second = {}) {
   std::error_code ignored;  // Writing reports the cause.
   fs::create_directories(path.parent_path(), ignored);
@@ -76,6 +101,11 @@ class DiskCache {
   DiskCache()
       : folder_(fs::path(sdk::setting("cache_dir")) / "cuda"),
         limit_(std::stoull(sdk::setting("kernel_cache_limit"))) {}
+
+  bool is_empty() const {
+    std::error_code error;
+    return limit_ == 0 || fs::is_empty(folder_, error) || error;
+  }
 
   std::optional<std::string> find(const std::string& key) const {
     std::error_code error;
@@ -142,11 +172,15 @@ std::string digest(std::string_view bytes) {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
+void expect_kernels() {
+  // A failure here comes again, and is reported, when a kernel is compiled.
+  static const std::future<void> loading = DiskCache().is_empty()
+                                               ? std::async(std::launch::async, [] { own_nvrtc(); })
+                                               : std::future<void>();
+}
+
 std::string compile_kernel(const std::string& source, int capability) {
-  static const Nvrtc* const nvrtc = new Nvrtc(false);
-  int major = 0;
-  int minor = 0;
-  nvrtc->check(nvrtc->nvrtcVersion(&major, &minor));
+  auto [major, minor] = shared_nvrtc().version();
   // Hopper's own instructions need the "a" target, whose code runs on 9.0 alone.
   std::string target =
       fmt::format("--gpu-architecture=sm_{}{}", capability, capability == 90 ? "a" : "");
@@ -159,14 +193,7 @@ std::string compile_kernel(const std::string& source, int capability) {
   std::lock_guard turn(turns[std::hash<std::string>()(key) % turns.size()]);
   DiskCache cache;
   if (auto code = cache.find(key)) return *code;
-  // NVRTC keeps some of a program's options for all later ones, and cuDNN gives it such options.
-  static const Nvrtc* const own = [&] {
-    // The copy lies in no folder, so it could not find its companion beside it.
-    auto builtins = fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
-    dlopen(fs::path(nvrtc->path()).replace_filename(builtins).c_str(), RTLD_LAZY | RTLD_LOCAL);
-    return new Nvrtc(true);
-  }();
-  std::string code = own->compile(source, target);
+  std::string code = own_nvrtc().compile(source, target);
   cache.store(key, code);
   return code;
 }

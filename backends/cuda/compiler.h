@@ -8,6 +8,9 @@ namespace tempra::cuda {
 /// the cache on disk. It needs no GPU.
 std::string compile_kernel(const std::string& source, int capability);
 
+/// Where the cache is empty, starts to load NVRTC in the background.
+void expect_kernels();
+
 /// 32 hexadecimal digits.
 std::string digest(std::string_view bytes);
 

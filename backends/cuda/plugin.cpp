@@ -2,6 +2,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "cuda/compiler.h"
 #include "cuda/tactics.h"
 
 namespace tempra::cuda {
@@ -90,6 +91,7 @@ class Device : public sdk::Device {
   }
 
   std::vector<sdk::Tactic> list_tactics(const sdk::Region& region) override {
+    expect_kernels();
     Scope scope(target_.context);
     std::vector<sdk::Tactic> descriptions;
     for (Tactic& tactic : cuda::list_tactics(target_, region)) {

@@ -162,6 +162,9 @@ void Tuner::compile(const Jobs& jobs) {
     if (first.try_emplace(key(job), job.second).second && !job.second->code)
       distinct.push_back(job);
   }
+  // Generated kernels are the quickest to compile, so they fill the gaps at the end.
+  std::stable_partition(distinct.begin(), distinct.end(),
+                        [](const auto& job) { return job.second->tactic.source != "generated"; });
   bool optional = options_.time_limit > 0 && effort() > 0;
   run_in_parallel(
       distinct.size(), config::build_threads(),
