@@ -18,6 +18,7 @@ HWY_INLINE V compute(V a, V b, V c) {
     case Opcode::neg: return hn::Neg(a);
     case Opcode::abs: return hn::Abs(a);
     case Opcode::relu: return at_least(a, zero());
+    case Opcode::round: return hn::Round(a);
     case Opcode::sqrt: return hn::Sqrt(a);
     case Opcode::exp: return exp(a);
     case Opcode::tanh: return tanh(a);
@@ -86,6 +87,7 @@ inline MapFunction find_map(Opcode fn) {
     TEMPRA_MAP(neg, 1);
     TEMPRA_MAP(abs, 1);
     TEMPRA_MAP(relu, 1);
+    TEMPRA_MAP(round, 1);
     TEMPRA_MAP(sqrt, 1);
     TEMPRA_MAP(exp, 1);
     TEMPRA_MAP(tanh, 1);
