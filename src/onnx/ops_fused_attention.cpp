@@ -1,4 +1,4 @@
-// ONNX Runtime's attention operators, each as one attention composite.
+// ONNX Runtime's attention operators, by way of the attention composite.
 #include <cmath>
 
 #include "onnx/delegate.h"
@@ -230,16 +230,9 @@ Value append_rows(const Optional& cache, Value fresh, Value past, const Dim& cap
   return where((offsets < 0).reshape({batch, 1, capacity, 1}), old, y);
 }
 
-/// The composite has no place for a cap between its product and its softmax.
-Value capped_attention(const Heads& heads, Value mask, double scale, double cap) {
-  auto [q, k, v] = heads;
-  Shape grouped = {q.dim(0), k.dim(1), floor_div(q.dim(1), k.dim(1)) * q.dim(2)};
-  Value scores = matmul(q.reshape(grouped + Shape{q.dim(3)}), k.move_axis(3, 2)).wide();
-  scores = (scores.reshape(heads.scores()) * (scale / cap)).map(Opcode::tanh) * cap;
-  scores = mask.dtype() == DType::boolean ? where(mask, scores, -INFINITY) : scores + mask.wide();
-  Value weights = q.with(q.builder->softmax(scores.id)).cast(v.dtype());
-  Value y = matmul(weights.reshape(grouped + Shape{k.dim(2)}), v);
-  return join_heads(y.reshape(q.dims(0, 3) + Shape{v.dim(3)}));
+Value capped_attention(Call& c, const Heads& heads, Value mask, double scale) {
+  return join_heads(delegate(c, "Attention", {heads.q, heads.k, heads.v, mask}, {"softcap"},
+                             {real_attribute("scale", scale)})[0]);
 }
 
 /// A sink takes part in the softmax and adds nothing: it is a first key of zeros with that bias.
@@ -346,9 +339,8 @@ Results group_query_attention(Call& c) {
     add_sink(heads, mask, c.has(kSinks) ? c[kSinks] : heads.q.like(0));
   }
   double scale = scale_of(c, heads.q);
-  double cap = c.real("softcap", 0);
-  results[0] = cap > 0 ? capped_attention(heads, mask, scale, cap)
-                       : heads.attend(mask, {scale, causal, true});
+  results[0] = c.real("softcap", 0) > 0 ? capped_attention(c, heads, mask, scale)
+                                        : heads.attend(mask, {scale, causal, true});
   return results;
 }
 
