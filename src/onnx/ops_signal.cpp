@@ -2,7 +2,9 @@
 //
 // A short transform is one product. A long one is split into factors (Cooley and Tukey), and one
 // whose length has no known factors becomes a convolution of a length that has (Bluestein).
+#include <bit>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "onnx/axes.h"
@@ -229,7 +231,15 @@ Results stft(Call& c) {
     return part.reshape({signal.dim(0) * frames, n});
   });
   Dim bins = c.flag("onesided", true) ? floor_div(n, 2) + 1 : n;
+  bool is_real = !x.im;
   x = transform(x, n, bins, -1, c.has(2) || c.has(3));
+  if (is_real && n.is_constant() && !std::has_single_bit(static_cast<uint64_t>(n.value()))) {
+    // Exporters spell a phase as atan(im / re), plus pi where im > 0 and else less pi. An exact 0
+    // would make that -pi where atan2 gives pi, or NaN. At these lengths other engines leave
+    // rounding noise in its place, and models rely on it.
+    Value im = x.imaginary();
+    x.im = where(map(Opcode::equal, {im, 0}), std::numeric_limits<float>::min(), im);
+  }
   return joined(x).reshape({signal.dim(0), frames, bins, 2}).cast(c[0].dtype());
 }
 

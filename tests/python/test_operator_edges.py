@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from one_node import Node, Weight
 from oracle import Oracle
 from small_models import FLOAT, INT64, model, node, random, value
 
@@ -69,3 +70,14 @@ def test_bad_axes_at_run_time(operator, axes, words):
     engine = tempra.build(model([operator], inputs, [value("y", FLOAT, None)]), device="cpu")
     with pytest.raises(tempra.InvalidArgumentError, match=words):
         engine.run({"x": random(3, 1, 4), "axes": np.array(axes)})
+
+
+def test_a_spelled_out_phase_is_that_of_atan2(device):
+    """Exporters test `im > 0`, and divide by `re`."""
+    x = np.float32([[-1] * 20, [0] * 20])[..., None]
+    found = Node("STFT", x, Weight(np.array(20)), None, Weight(np.array(20))).run(device)["y0"]
+    re, im = found[:, 0, 0].T
+    with np.errstate(divide="ignore"):
+        phase = np.arctan(im / re) + (re < 0) * np.where(im > 0, np.pi, -np.pi)
+    assert phase[0] == pytest.approx(np.pi)
+    assert np.isfinite(phase[1])
