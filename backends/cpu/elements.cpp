@@ -221,6 +221,10 @@ MapFunction cast_function() {
     if constexpr (std::is_floating_point_v<From> && std::is_integral_v<Wide>) {
       using Limits = std::numeric_limits<Stored>;
       if (std::isnan(x)) return 0;
+      if constexpr (sizeof(Stored) <= 2) {  // Quantized tensors: no branch depends on the data.
+        return static_cast<int32_t>(
+            std::min<From>(std::max<From>(x, Limits::min()), Limits::max()));
+      }
       if (x <= static_cast<From>(Limits::min())) return Limits::min();
       if (x >= static_cast<From>(Limits::max())) return Limits::max();
     }
@@ -301,6 +305,8 @@ MapFunction find_cast(DType from, DType to) {
   }
   if (wide(from) == DType::float32 && to == DType::float32) return copy_floats;
   if (wide(from) == DType::float32 && to == DType::float16) return round_to_float16;
+  // Processors convert signed integers faster, and these all fit.
+  if (is_unsigned(from) && from != DType::uint64) from = DType::int64;
   return with_wide(from, [&]<typename From>(From) {
     return with_format(to, []<typename Format>(Format) { return cast_function<From, Format>(); });
   });
