@@ -100,6 +100,7 @@ BuildOptions build_options(const Arguments& arguments) {
   options.tactics = arguments.tactics;
   options.tactic_sources = arguments.tactic_sources;
   options.deterministic = arguments.deterministic;
+  options.feed = arguments.feed;
   for (const std::string& shape : arguments.shapes) add_shape(shape, options);
   try {
     if (!arguments.device.empty()) Device::parse(arguments.device);
@@ -117,15 +118,26 @@ BuildOptions build_options(const Arguments& arguments) {
 }
 
 TensorMap read_inputs(const Arguments& arguments) {
-  TensorMap inputs;
-  for (const std::string& text : arguments.inputs) {
+  const auto read = [](std::string_view flag, const std::string& text) {
     const size_t equals = find_input_separator(text);
     if (equals == text.npos || equals == 0 || equals + 1 == text.size()) {
-      throw UsageError(fmt::format("--input: expected NAME=FILE.npy, found '{}'", text));
+      throw UsageError(fmt::format("{}: expected NAME=FILE.npy, found '{}'", flag, text));
     }
-    const std::string name = text.substr(0, equals);
+    return std::pair(text.substr(0, equals), text.substr(equals + 1));
+  };
+  std::map<std::string, std::vector<Tensor>> sequences;
+  for (const std::string& text : arguments.items) {
+    const auto [name, path] = read("--item", text);
+    sequences[name].push_back(read_npy(path));
+  }
+  TensorMap inputs;
+  for (const auto& [name, items] : sequences) {
+    inputs.emplace(name, Tensor::sequence(items[0].dtype(), items));
+  }
+  for (const std::string& text : arguments.inputs) {
+    const auto [name, path] = read("--input", text);
     if (inputs.contains(name)) throw UsageError(fmt::format("--input: '{}' is given twice", name));
-    inputs.emplace(name, read_npy(text.substr(equals + 1)));
+    inputs.emplace(name, read_npy(path));
   }
   return inputs;
 }
@@ -141,7 +153,9 @@ void check_output(const Arguments& arguments, bool writes_engine) {
     if (!is_same_file(path, input)) continue;
     throw UsageError(fmt::format("--output: '{}' is the {} itself", arguments.output, what));
   }
-  for (const std::string& text : arguments.inputs) {
+  std::vector<std::string> files = arguments.inputs;
+  files.insert(files.end(), arguments.items.begin(), arguments.items.end());
+  for (const std::string& text : files) {
     if (!is_same_file(path, text.substr(find_input_separator(text) + 1))) continue;
     throw UsageError(fmt::format("--output: '{}' is an input itself", arguments.output));
   }

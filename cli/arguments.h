@@ -30,6 +30,9 @@ struct Arguments {
   std::string refit;
   std::vector<std::string> shapes;
   std::vector<std::string> inputs;
+  std::vector<std::string> items;
+  std::vector<std::string> feed;
+  std::vector<std::string> operators;
   int threads = 0;
   int runs = 0;  ///< Zero leaves the number to `bench`.
   int effort = LoadOptions().effort;
@@ -46,7 +49,7 @@ struct Arguments {
 
 BuildOptions build_options(const Arguments& arguments);
 
-/// Reads the files of `--input NAME=FILE.npy`.
+/// Reads the files of `--input NAME=FILE.npy` and `--item NAME=FILE.npy`.
 TensorMap read_inputs(const Arguments& arguments);
 
 /// Fails now, rather than after a long build, if `--output` cannot be written or is one of the

@@ -18,6 +18,23 @@ void require_onnx(const Arguments& arguments) {
       fmt::format("expected an ONNX model, but '{}' is an engine file", arguments.model));
 }
 
+/// In the model's order. A sequence gives "NAME/0", "NAME/1"..., and an empty optional nothing.
+Arrays list_arrays(const std::vector<TensorInfo>& order, const TensorMap& outputs) {
+  Arrays arrays;
+  for (const TensorInfo& info : order) {
+    const Tensor& output = outputs.at(info.name);
+    if (output.kind() == Tensor::Kind::array) arrays.emplace_back(info.name, output);
+    for (size_t i = 0; i < output.items().size(); ++i) {
+      const std::string name = fmt::format("{}/{}", info.name, i);
+      if (outputs.contains(name)) {
+        throw std::runtime_error(fmt::format("an item and an output are both named '{}'", name));
+      }
+      arrays.emplace_back(name, output.items()[i]);
+    }
+  }
+  return arrays;
+}
+
 }  // namespace
 
 void build_command(const Arguments& arguments) {
@@ -42,13 +59,11 @@ void run_command(const Arguments& arguments) {
   TensorMap inputs = read_inputs(arguments);
   const Engine engine = open_engine(arguments);
   adopt_types(engine.inputs(), inputs);
-  const TensorMap outputs = engine.run(inputs);
-  write_npz(arguments.output, engine.outputs(), outputs);
+  const Arrays outputs = list_arrays(engine.outputs(), engine.run(inputs));
+  write_npz(arguments.output, outputs);
   Table table;
-  for (const TensorInfo& info : engine.outputs()) {
-    const Tensor& output = outputs.at(info.name);
-    table.push_back(
-        {info.name, std::string(dtype_name(output.dtype())), format_shape(output.shape())});
+  for (const auto& [name, output] : outputs) {
+    table.push_back({name, std::string(dtype_name(output.dtype())), format_shape(output.shape())});
   }
   print_table(table);
 }

@@ -70,22 +70,34 @@ void add_model(CLI::App& command, Arguments& arguments, const std::string& descr
   command.add_option("--threads", arguments.threads, "Host threads that one run may use")
       ->check(CLI::Range(1, 65536).description(""))
       ->type_name("N");
+  command
+      .add_option("--feed", arguments.feed, "Keep this input, which has an initializer, an input")
+      ->allow_extra_args(false)
+      ->type_name("NAME");
   add_tactic_options(command, arguments);
   const std::vector<CLI::Option*> options = command.get_options();
   for (CLI::Option* option : std::span(options).subspan(own)) {
     option->each([&arguments](const std::string&) { arguments.tunes = true; });
   }
+  command.add_option("--operators", arguments.operators, "A library of custom operators")
+      ->allow_extra_args(false)
+      ->check(refuse_empty)
+      ->type_name("FILE.so");
 }
 
 void define_commands(CLI::App& app, Arguments& arguments) {
   const auto add = [&](const char* name, const char* help,
                        void (*function)(const Arguments&)) -> CLI::App& {
     return *app.add_subcommand(name, help)->callback([&arguments, function] {
+      for (const std::string& library : arguments.operators) load_operators(library);
       function(arguments);
     });
   };
   const auto add_inputs = [&](CLI::App& command, const char* help) {
     command.add_option("-i,--input", arguments.inputs, help)
+        ->allow_extra_args(false)
+        ->type_name("NAME=FILE.npy");
+    command.add_option("--item", arguments.items, "The next item of an input that is a sequence")
         ->allow_extra_args(false)
         ->type_name("NAME=FILE.npy");
   };

@@ -11,7 +11,9 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <optional>
 
+#include "npy_strings.h"
 #include "tempra/error.hpp"
 
 namespace tempra::cli {
@@ -33,6 +35,8 @@ struct Header {
   bool big_endian = false;
   bool fortran_order = false;
   std::vector<int64_t> shape;
+  /// For strings, whose bytes or code points are read as `dtype` along a further axis.
+  std::optional<int64_t> letters;
 };
 
 [[noreturn]] void fail(const std::string& reason) {
@@ -72,12 +76,18 @@ Header parse_header(std::string_view text) {
   descr = descr.substr(1, descr.find(descr[0], 1) - 1);
   std::string_view code = descr;
   skip(code, "<>|=");
+  if (code.starts_with('S') || code.starts_with('U')) {
+    return {code[0] == 'S' ? DType::uint8 : DType::uint32, descr.starts_with('>'),
+            value_of(text, "fortran_order").starts_with("True"),
+            parse_shape(value_of(text, "shape")),
+            parse_shape(fmt::format("({},)", code.substr(1))).at(0)};
+  }
   for (const auto& [dtype, known] : type_codes) {
     if (code != known) continue;
     return {dtype, descr.starts_with('>'), value_of(text, "fortran_order").starts_with("True"),
             parse_shape(value_of(text, "shape"))};
   }
-  fail(fmt::format("expected an array of real numbers or booleans, found the type '{}'",
+  fail(fmt::format("expected an array of real numbers, booleans or strings, found the type '{}'",
                    descr.substr(0, 16)));
 }
 
@@ -92,7 +102,11 @@ Tensor to_row_major(const Tensor& source) {
       to = to * size + rest % size;
       rest /= size;
     }
-    std::memcpy(result.data<char>() + to * width, source.data<char>() + from * width, width);
+    if (source.dtype() == DType::string) {
+      result.data<std::string>()[to] = source.data<std::string>()[from];
+    } else {
+      std::memcpy(result.data<char>() + to * width, source.data<char>() + from * width, width);
+    }
   }
   return result;
 }
@@ -114,7 +128,8 @@ Tensor read_array(std::FILE* file, uint64_t left) {
   if (header_size > left) fail("it is cut short");
   std::string text(header_size, '\0');
   read(text.data(), text.size());
-  const Header header = parse_header(text);
+  Header header = parse_header(text);
+  if (header.letters) header.shape.push_back(*header.letters);
 
   const size_t width = dtype_size(header.dtype);
   uint64_t bytes = width;
@@ -129,16 +144,20 @@ Tensor read_array(std::FILE* file, uint64_t left) {
   if (header.big_endian) {
     for (size_t at = 0; at < bytes; at += width) std::reverse(data + at, data + at + width);
   }
+  if (header.letters) tensor = from_letters(tensor);
   return header.fortran_order ? to_row_major(tensor) : tensor;
 }
 
-std::string npy_header(const Tensor& tensor) {
+/// `letters` is the width of strings.
+std::string npy_header(const Tensor& tensor, int64_t letters) {
   const auto* type = std::find_if(std::begin(type_codes), std::end(type_codes),
                                   [&](const auto& entry) { return entry.first == tensor.dtype(); });
+  std::string code(type == std::end(type_codes) ? "V1" : type->second);
+  if (tensor.dtype() == DType::string) code = fmt::format("U{}", letters);
   std::string shape;
   for (const int64_t size : tensor.shape()) shape += fmt::format("{},", size);
-  std::string text = fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}), }}",
-                                 type == std::end(type_codes) ? "V1" : type->second, shape);
+  std::string text =
+      fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}), }}", code, shape);
   // With the ten bytes before it and a newline, the header fills a multiple of 64 bytes.
   text.append(63 - (text.size() + 10) % 64, ' ');
   text += '\n';
@@ -173,8 +192,7 @@ void adopt_types(const std::vector<TensorInfo>& expected, TensorMap& tensors) {
   }
 }
 
-void write_npz(const std::string& path, const std::vector<TensorInfo>& order,
-               const TensorMap& tensors) {
+void write_npz(const std::string& path, const Arrays& arrays) {
   const auto failure = [&](const char* reason) {
     return Error(ErrorCode::io, fmt::format("cannot write '{}': {}", path, reason));
   };
@@ -193,16 +211,19 @@ void write_npz(const std::string& path, const std::vector<TensorInfo>& order,
     throw failure(reason.c_str());
   }
 
-  std::deque<std::string> headers;  // Read when the archive is closed.
-  for (const TensorInfo& info : order) {
-    const Tensor& tensor = tensors.at(info.name);
-    std::string& header = headers.emplace_back(npy_header(tensor));
+  // Both are read when the archive is closed.
+  std::deque<std::string> headers;
+  std::deque<Tensor> contents;
+  for (const auto& [key, array] : arrays) {
+    const bool text = array.dtype() == DType::string;
+    const Tensor& tensor = contents.emplace_back(text ? to_letters(array) : array);
+    std::string& header = headers.emplace_back(npy_header(array, text ? tensor.shape().back() : 0));
     const zip_buffer_fragment_t parts[] = {
         {reinterpret_cast<uint8_t*>(header.data()), header.size()},
         {tensor.data<uint8_t>(), tensor.byte_size()}};
     zip_source_t* source =
         zip_source_buffer_fragment(archive.get(), parts, tensor.size() > 0 ? 2 : 1, 0);
-    const std::string name = info.name + ".npy";
+    const std::string name = key + ".npy";
     const zip_int64_t index =
         source ? zip_file_add(archive.get(), name.c_str(), source, ZIP_FL_OVERWRITE) : -1;
     if (index < 0) zip_source_free(source);

@@ -16,9 +16,10 @@ Tensor read_npy(const std::string& path);
 /// takes uint8 as its bytes. They are written as one-byte void.
 void adopt_types(const std::vector<TensorInfo>& expected, TensorMap& tensors);
 
-/// Writes host tensors as a .npz file, in the order of `order`. A failure leaves any file already
+using Arrays = std::vector<std::pair<std::string, Tensor>>;
+
+/// Writes host tensors as a .npz file, with strings as Unicode. A failure leaves any file already
 /// at `path` whole.
-void write_npz(const std::string& path, const std::vector<TensorInfo>& order,
-               const TensorMap& tensors);
+void write_npz(const std::string& path, const Arrays& arrays);
 
 }  // namespace tempra::cli

@@ -26,13 +26,17 @@ std::string describe_dim(const Json& dim) {
   const Json max = dim.value("max", Json());
   if (dim.at("min") == max) return text_of(max);
   const std::string name = dim.value("name", "");
+  if (name.empty()) return "?";
   return max.is_null() ? name : fmt::format("{}={}..{}", name, dim.at("min").dump(), max.dump());
 }
 
 std::string describe_tensor(const Json& tensor) {
   std::string dims;
   for (const Json& dim : tensor.at("shape")) dims += (dims.empty() ? "" : ", ") + describe_dim(dim);
-  return fmt::format("{}: {}[{}]", text_of(tensor.at("name")), text_of(tensor.at("dtype")), dims);
+  return fmt::format("{}: {}{}{}[{}]", text_of(tensor.at("name")),
+                     tensor.contains("optional") ? "optional " : "",
+                     tensor.contains("sequence") ? "sequence of " : "", text_of(tensor.at("dtype")),
+                     tensor.at("shape").is_null() ? "..." : dims);
 }
 
 std::string describe_memory(const Json& memory) {
@@ -113,10 +117,10 @@ void print_inspection(const std::string& inspection, const Arguments& arguments)
   print_table(summary);
   if (arguments.candidates) return print_candidates(engine.at("layers"));
 
-  Table layers = {{"time_us", "precision", "nodes", "candidates", "tactic", "layer"}};
+  Table layers = {{"time_us", "device", "precision", "nodes", "candidates", "tactic", "layer"}};
   for (const Json& layer : engine.at("layers")) {
-    layers.push_back({tuned_time(layer), text_of(layer.at("precision")),
-                      std::to_string(layer.at("nodes").size()),
+    layers.push_back({tuned_time(layer), text_of(layer.at("device")),
+                      text_of(layer.at("precision")), std::to_string(layer.at("nodes").size()),
                       std::to_string(layer.at("candidates").size()), text_of(layer.at("tactic")),
                       text_of(layer.at("name"))});
   }

@@ -33,15 +33,27 @@ struct Binding {
             std::string("expected a str as a tensor's name, found ") + nb::repr(key).c_str());
       }
       try {
-        std::optional<Buffer> buffer = from_exchange_table(value, stream, writable);
-        if (!buffer) buffer = convert_slowly(key, value, convert, stream, writable);
-        tensors.emplace(name, std::move(buffer->tensor));
-        owners.push_back(std::move(buffer->owner));
+        tensors.emplace(name, take(key, value, convert, stream, writable));
       } catch (const Error& error) {
         throw Error(error.code(),
                     (writable ? "output '" : "input '") + name + "': " + error.what());
       }
     }
+  }
+
+  Tensor take(nb::handle name, nb::handle value, nb::handle convert, Stream stream, bool writable,
+              bool is_item = false) {
+    if (!writable && !is_item && value.is_none()) return Tensor::none();
+    if (!writable && !is_item && (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()))) {
+      std::vector<Tensor> items;
+      for (nb::handle item : value) items.push_back(take(name, item, convert, stream, false, true));
+      const DType dtype = items.empty() ? DType::float32 : items[0].dtype();
+      return Tensor::sequence(dtype, std::move(items));
+    }
+    std::optional<Buffer> buffer = from_exchange_table(value, stream, writable);
+    if (!buffer) buffer = convert_slowly(name, value, convert, stream, writable);
+    owners.push_back(std::move(buffer->owner));
+    return std::move(buffer->tensor);
   }
 
   static Buffer convert_slowly(nb::handle name, nb::handle value, nb::handle convert, Stream stream,
@@ -64,6 +76,9 @@ struct Binding {
     if (stream) return;
     for (const auto& [name, tensor] : tensors) {
       if (tensor.device().kind == "cuda") return wait_for_default_stream(tensor.device().index);
+      for (const Tensor& item : tensor.items()) {
+        if (item.device().kind == "cuda") return wait_for_default_stream(item.device().index);
+      }
     }
   }
 
@@ -76,10 +91,18 @@ struct Binding {
   }
 };
 
+nb::object to_python(const Tensor& tensor) {
+  if (tensor.kind() == Tensor::Kind::array) return nb::cast(Buffer{tensor, {}});
+  if (tensor.kind() == Tensor::Kind::none) return nb::none();
+  nb::list items;
+  for (const Tensor& item : tensor.items()) items.append(to_python(item));
+  return items;
+}
+
 nb::dict to_dict(const Engine& engine, const TensorMap& outputs) {
   nb::dict result;
   for (const TensorInfo& info : engine.outputs()) {
-    result[nb::cast(info.name)] = Buffer{outputs.at(info.name), {}};
+    result[nb::cast(info.name)] = to_python(outputs.at(info.name));
   }
   return result;
 }

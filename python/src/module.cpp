@@ -123,7 +123,8 @@ nb::list describe(const std::vector<TensorInfo>& tensors) {
     for (const DimInfo& dim : tensor.shape) {
       shape.append(nb::make_tuple(lenient_text(dim.name), dim.min, dim.opt, dim.max));
     }
-    result.append(nb::make_tuple(lenient_text(tensor.name), static_cast<int>(tensor.dtype), shape));
+    result.append(nb::make_tuple(lenient_text(tensor.name), static_cast<int>(tensor.dtype), shape,
+                                 tensor.ranked, tensor.sequence, tensor.optional));
   }
   return result;
 }
@@ -136,6 +137,25 @@ void bind_buffers(nb::module_& module) {
              auto* data = reinterpret_cast<void*>(address);
              new (self) Buffer{Tensor::view(data, static_cast<DType>(dtype), std::move(shape)),
                                std::move(owner)};
+           })
+      .def_static("from_strings",
+                  [](const std::vector<nb::bytes>& strings, std::vector<int64_t> shape) {
+                    Tensor tensor(DType::string, std::move(shape));
+                    for (int64_t i = 0; i < tensor.size(); ++i) {
+                      tensor.data<std::string>()[i].assign(strings.at(i).c_str(),
+                                                           strings[i].size());
+                    }
+                    return Buffer{tensor, {}};
+                  })
+      .def("strings",
+           [](const Buffer& self) {
+             nb::list all;
+             for (int64_t i = 0; self.tensor.dtype() == DType::string && i < self.tensor.size();
+                  ++i) {
+               const std::string& text = self.tensor.data<std::string>()[i];
+               all.append(nb::bytes(text.data(), text.size()));
+             }
+             return all;
            })
       .def_prop_ro("dtype",
                    [](const Buffer& self) { return static_cast<int>(self.tensor.dtype()); })
@@ -167,6 +187,8 @@ void bind_engines(nb::module_& module) {
       .def_rw("deterministic", &BuildOptions::deterministic)
       .def_rw("workspace", &BuildOptions::workspace)
       .def_rw("precision", &BuildOptions::precision)
+      .def_rw("feed", &BuildOptions::feed)
+      .def_rw("data_folder", &BuildOptions::data_folder)
       .def("add_profile", [](BuildOptions& self) { self.profiles.emplace_back(); })
       .def("add_shape",
            [](BuildOptions& self, const std::string& name, const std::vector<int64_t>& min,
@@ -212,6 +234,7 @@ void bind_engines(nb::module_& module) {
 
 void bind_process(nb::module_& module) {
   module.def("version", &version);
+  module.def("load_operators", &load_operators);
   module.def("parse_size", &parse_size);
   module.def("set_setting", &set_setting);
   module.def("settings", [] {

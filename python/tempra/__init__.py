@@ -46,6 +46,7 @@ __all__ = [
     "build",
     "devices",
     "load",
+    "load_operators",
     "refit",
     "set_setting",
     "settings",
@@ -55,6 +56,11 @@ __all__ = [
 def devices() -> list[dict[str, Any]]:
     """The usable devices, best first, as `tempra devices --json` lists them."""
     return _core.devices()
+
+
+def load_operators(library: _options.PathLike) -> None:
+    """Registers the custom operators of a shared library, for every later build and load."""
+    _core.load_operators(_options.path("library", library))
 
 
 def settings() -> dict[str, dict[str, str]]:

@@ -31,9 +31,13 @@ class Dim:
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """An input or output. A sequence has its items' shape, or None if even the rank varies."""
+
     name: str
     dtype: np.dtype[Any]
-    shape: tuple[int | Dim, ...]
+    shape: tuple[int | Dim, ...] | None
+    sequence: bool = False
+    optional: bool = False
 
 
 class LayerTime(NamedTuple):
@@ -42,9 +46,16 @@ class LayerTime(NamedTuple):
     time_us: float
 
 
-def _describe(name: str, dtype: int, dims: list[tuple[str, int, int, int | None]]) -> TensorInfo:
+def _describe(
+    name: str,
+    dtype: int,
+    dims: list[tuple[str, int, int, int | None]],
+    ranked: bool,
+    sequence: bool,
+    optional: bool,
+) -> TensorInfo:
     shape = (dim.min if dim.min == dim.max else dim for dim in (Dim(*fields) for fields in dims))
-    return TensorInfo(name, DTYPES[dtype], tuple(shape))
+    return TensorInfo(name, DTYPES[dtype], tuple(shape) if ranked else None, sequence, optional)
 
 
 def _as_dict(tensors: Tensors) -> dict[str, Any]:
@@ -111,7 +122,7 @@ class Engine:
         """Runs on NumPy arrays or DLPack tensors, and waits. Many threads may call it at once.
 
         The outputs, in the model's order, are NumPy arrays, or DeviceTensors if any input was on
-        the GPU.
+        the GPU. A sequence is a list, an empty optional is None, and strings are object arrays.
         """
         return wrap_outputs(self._engine.run(_as_dict(inputs), convert))
 
@@ -156,16 +167,21 @@ def build(
     *,
     precision: str | None = None,
     shapes: Shapes | Sequence[Shapes] | None = None,
+    feed: Sequence[str] | None = None,
+    data_folder: PathLike | None = None,
     **options: Unpack[Options],
 ) -> Engine:
     """Tunes an ONNX model for `device`, by default the best one present.
 
     `shapes` gives an input one shape, or a range (min, opt, max); a list of such dicts gives
-    several profiles. The other options are those of `load`. Given the path of an engine file, it
-    adds a plan for the device.
+    several profiles. `feed` names inputs that have an initializer and are to stay inputs.
+    `data_folder` holds the external data of a model that is not given as a path. The other options
+    are those of `load`. Given the path of an engine file, it adds a plan for the device.
     """
     core, callbacks = _options.make(options)
-    _options.set_graph(core, precision, shapes)
+    _options.set_graph(core, precision, shapes, feed)
+    if data_folder is not None:
+        core.data_folder = _options.path("data_folder", data_folder)
     return Engine(_core.build(_source(model), core, callbacks))
 
 
@@ -187,9 +203,12 @@ def refit(
     model: "PathLike | bytes | ModelProto",
     *,
     retune: bool = True,
+    data_folder: PathLike | None = None,
     **options: Unpack[Options],
 ) -> Engine:
     """As `load`, with the weights of an ONNX model of the same architecture in place of its own."""
     core, callbacks = _options.make(options)
     core.retune = _options.flag("retune", retune)
+    if data_folder is not None:
+        core.data_folder = _options.path("data_folder", data_folder)
     return Engine(_core.refit(_options.path("path", path), _source(model), core, callbacks))

@@ -124,8 +124,15 @@ def make(given: Options) -> tuple[_core.Options, tuple[object, object, object]]:
 
 
 def set_graph(
-    options: _core.Options, precision: str | None, shapes: Shapes | Sequence[Shapes] | None
+    options: _core.Options,
+    precision: str | None,
+    shapes: Shapes | Sequence[Shapes] | None,
+    feed: Sequence[str] | None,
 ) -> None:
+    if feed is not None:
+        if not isinstance(feed, list | tuple):
+            raise wrong("feed", "a list of names", feed)
+        options.feed = [text("feed", name) for name in feed]
     if precision is not None:
         options.precision = text("precision", precision)
     if shapes is None:

@@ -18,6 +18,7 @@ DTYPES: dict[int, np.dtype[Any]] = {
     5: np.dtype(np.int16),
     6: np.dtype(np.int32),
     7: np.dtype(np.int64),
+    8: np.dtype(object),
     9: np.dtype(np.bool_),
     10: np.dtype(np.float16),
     11: np.dtype(np.float64),
@@ -101,22 +102,44 @@ class _HostMemory:
 
 def _to_numpy(buffer: _core.Buffer) -> NDArray[Any]:
     dtype = DTYPES[buffer.dtype]
+    if dtype.kind == "O":
+        strings = [text.decode(errors="surrogateescape") for text in buffer.strings()]
+        return np.array(strings, dtype).reshape(buffer.shape)
     if 0 in buffer.shape:
         return np.empty(buffer.shape, dtype)
     return np.asarray(_HostMemory(buffer, dtype.itemsize)).view(dtype)
 
 
-def wrap_outputs(buffers: dict[str, _core.Buffer]) -> dict[str, Any]:
-    return {
-        name: _to_numpy(buffer) if buffer.device == "cpu" else DeviceTensor(buffer)
-        for name, buffer in buffers.items()
-    }
+def _wrap(value: _core.Buffer | list[_core.Buffer] | None) -> Any:
+    if isinstance(value, _core.Buffer):
+        return _to_numpy(value) if value.device == "cpu" else DeviceTensor(value)
+    return None if value is None else [_wrap(item) for item in value]
+
+
+def wrap_outputs(values: dict[str, _core.Buffer | list[_core.Buffer] | None]) -> dict[str, Any]:
+    return {name: _wrap(value) for name, value in values.items()}
+
+
+def _from_strings(label: str, array: NDArray[Any]) -> _core.Buffer:
+    strings = []
+    for item in array.flat:
+        if not isinstance(item, str | bytes):
+            found = type(item).__name__
+            raise InvalidArgumentError(f"{label}: expected objects that are strings, found {found}")
+        try:
+            text = item.encode(errors="surrogateescape") if isinstance(item, str) else bytes(item)
+        except UnicodeError as error:
+            raise InvalidArgumentError(f"{label}: {error}") from None
+        strings.append(text)
+    return _core.Buffer.from_strings(strings, array.shape)
 
 
 def _from_numpy(label: str, array: NDArray[Any], writable: bool) -> _core.Buffer:
+    if array.dtype.kind in "OSTU" and not writable:
+        return _from_strings(label, array)
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    if dtype not in _NUMBERS:
-        names = ", ".join(str(known) for known in _NUMBERS)
+    if dtype not in _NUMBERS or dtype.kind == "O":
+        names = ", ".join(str(known) for known in _NUMBERS if known.kind != "O")
         raise InvalidArgumentError(f"{label}: expected one of {names}, found {array.dtype}")
     flags = array.flags
     usable = flags.c_contiguous and flags.aligned and array.dtype.isnative

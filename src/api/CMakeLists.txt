@@ -1,5 +1,5 @@
 # Part of the public API is defined in base, so all of its objects go in.
-add_library(tempra SHARED check.cpp devices.cpp engine.cpp plans.cpp tempra.cpp
+add_library(tempra SHARED check.cpp devices.cpp engine.cpp plans.cpp ports.cpp tempra.cpp
   $<TARGET_OBJECTS:tempra_base>)
 target_include_directories(tempra PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(tempra PRIVATE TEMPRA_VERSION="${PROJECT_VERSION}")

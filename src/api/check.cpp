@@ -97,12 +97,12 @@ CheckReport check_model(const std::filesystem::path& model, const BuildOptions& 
                         const TensorMap& given) {
   ir::Graph graph;
   auto built = api::build_engine(
-      [&] {
-        return graph = onnx::import_file(model, {options.shapes, options.profiles});
-      },
+      [&](const onnx::ImportOptions& how) { return graph = onnx::import_file(model, how); },
       options, quote(model.filename().string()));
   TensorMap inputs = given.empty() ? sample_inputs(built->inputs) : TensorMap();
   for (const auto& [name, tensor] : given) inputs.emplace(name, copy_to(tensor, {}));
+  // Once, so that the engine and the reference draw the same random numbers.
+  if (built->ports) inputs = built->ports->pack(inputs);
 
   CheckReport report{tolerance_of(built->engine->plan()), {}, {}};
   runtime::Context context(built->engine);
@@ -110,11 +110,16 @@ CheckReport check_model(const std::filesystem::path& model, const BuildOptions& 
   std::vector<Tensor> arguments;
   for (const std::string& name : graph.input_names) arguments.push_back(inputs.at(name));
   std::vector<Tensor> expected = reference::evaluate(graph, arguments);
-  for (size_t i = 0; i < expected.size(); ++i) {
-    const std::string& name = graph.output_names[i];
-    bool alike = found.at(name).shape() == expected[i].shape();
-    report.outputs.push_back(
-        {name, alike ? relative_error(found.at(name), expected[i]) : INFINITY});
+  size_t next = 0;
+  for (size_t output = 0; output < built->outputs.size(); ++output) {
+    TensorError& worst = report.outputs.emplace_back(TensorError{built->outputs[output].name});
+    int parts = built->ports ? built->file.model->ports.outputs[output].parts : 1;
+    for (; parts-- > 0; ++next) {
+      const Tensor& part = found.at(graph.output_names[next]);
+      bool alike = part.shape() == expected[next].shape();
+      double error = alike ? relative_error(part, expected[next]) : INFINITY;
+      if (!(error <= worst.error)) worst.error = error;
+    }
   }
 
   DriftFinder finder(built->engine->plan(), report);

@@ -1,5 +1,6 @@
 #include "tempra/devices.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/error.h"
@@ -46,6 +47,20 @@ std::vector<BackendInfo> backends() {
 Tensor copy_to(const Tensor& tensor, const Device& device) {
   if (tensor.size() > 0 && tensor.data() == nullptr) {
     fail(ErrorCode::invalid_argument, "expected a tensor with memory, found a null address");
+  }
+  if (tensor.kind() == Tensor::Kind::none) return tensor;
+  if (tensor.kind() == Tensor::Kind::sequence) {
+    std::vector<Tensor> items;
+    for (const Tensor& item : tensor.items()) items.push_back(copy_to(item, device));
+    return Tensor::sequence(tensor.dtype(), std::move(items));
+  }
+  if (tensor.dtype() == DType::string) {
+    if (!device.is_host() || !tensor.device().is_host()) {
+      fail(ErrorCode::invalid_argument, "strings lie on the host alone");
+    }
+    Tensor strings(DType::string, tensor.shape());
+    std::copy_n(tensor.data<std::string>(), tensor.size(), strings.data<std::string>());
+    return strings;
   }
   bool crosses = !device.is_host() && !tensor.device().is_host() && tensor.device() != device;
   Tensor result = device == Device{}

@@ -1,6 +1,9 @@
 #include "engine.h"
 
+#include <deque>
+
 #include "base/error.h"
+#include "builder/constraints.h"
 
 namespace tempra {
 namespace {
@@ -24,11 +27,41 @@ std::shared_ptr<const runtime::Engine> start(const plan::EngineFile& file, devic
           }};
 }
 
+std::shared_ptr<api::Ports> make_ports(const plan::EngineFile& file) {
+  if (file.model->ports.empty()) return nullptr;
+  bool repeatable = builder::Constraints::from({}, file.plans[0]->constraints).deterministic;
+  return std::make_shared<api::Ports>(file.model, !repeatable);
+}
+
+TensorMap run_through(api::Ports* ports, runtime::Context& context, const TensorMap& inputs) {
+  return ports == nullptr ? context.run(inputs) : ports->unpack(context.run(ports->pack(inputs)));
+}
+
 }  // namespace
 
 struct __attribute__((visibility("hidden"))) Context::Impl {
-  Impl(std::shared_ptr<const runtime::Engine> engine, std::optional<void*> stream)
-      : context(std::move(engine), stream) {}
+  Impl(const Engine::Impl& engine, std::optional<void*> stream)
+      : ports(engine.ports), context(engine.engine, stream) {}
+
+  runtime::Context::Ticket enqueue(const TensorMap& inputs, const TensorMap& outputs) {
+    if (!ports) return context.enqueue(inputs, outputs);
+    ports->require_plain_outputs();
+    constexpr size_t kMostInFlight = 32;
+    if (in_flight.size() == kMostInFlight) {
+      // Its errors are for its own event to report.
+      const runtime::Context::Ticket& oldest = in_flight.front().first;
+      oldest.job.valid() ? oldest.job.wait() : oldest.event->wait();
+      in_flight.pop_front();
+    }
+    TensorMap packed = ports->pack(inputs);
+    runtime::Context::Ticket ticket = context.enqueue(packed, outputs);
+    in_flight.emplace_back(ticket, std::move(packed));
+    return ticket;
+  }
+
+  std::shared_ptr<api::Ports> ports;
+  /// Packed inputs, which must outlive their runs, and so the context.
+  std::deque<std::pair<runtime::Context::Ticket, TensorMap>> in_flight;
   runtime::Context context;
 };
 
@@ -42,25 +75,27 @@ Engine::Impl::Impl(plan::EngineFile file, device::Device& device, const LoadOpti
     : file(std::move(file)),
       engine(start(this->file, device, options, name)),
       inputs(engine->model().inputs()),
-      outputs(engine->model().outputs()) {}
+      outputs(engine->model().outputs()),
+      ports(make_ports(this->file)) {}
 
 void Event::wait() const {
   api::guarded([&] { impl_->owner->context.wait(impl_->ticket); });
 }
 
 TensorMap Context::run(const TensorMap& inputs) {
-  return api::guarded([&] { return impl_->context.run(inputs); });
+  return api::guarded([&] { return run_through(impl_->ports.get(), impl_->context, inputs); });
 }
 
 Event Context::enqueue(const TensorMap& inputs, const TensorMap& outputs) {
   return api::guarded([&] {
     return Event(
-        std::make_shared<Event::Impl>(Event::Impl{impl_, impl_->context.enqueue(inputs, outputs)}));
+        std::make_shared<Event::Impl>(Event::Impl{impl_, impl_->enqueue(inputs, outputs)}));
   });
 }
 
 std::vector<LayerTime> Context::profile(const TensorMap& inputs) {
-  return api::guarded([&] { return impl_->context.profile(inputs); });
+  return api::guarded(
+      [&] { return impl_->context.profile(impl_->ports ? impl_->ports->pack(inputs) : inputs); });
 }
 
 const Device& Engine::device() const { return impl_->engine->device().id(); }
@@ -79,13 +114,13 @@ TensorMap Engine::run(const TensorMap& inputs) const {
       impl_->idle.pop_back();
     }
     if (!context) context.reset(new runtime::Context(impl_->engine));
-    return context->run(inputs);
+    return run_through(impl_->ports.get(), *context, inputs);
   });
 }
 
 Context Engine::context(const ContextOptions& options) const {
   return api::guarded(
-      [&] { return Context(std::make_shared<Context::Impl>(impl_->engine, options.stream)); });
+      [&] { return Context(std::make_shared<Context::Impl>(*impl_, options.stream)); });
 }
 
 void Engine::save(const std::filesystem::path& path) const {

@@ -4,7 +4,9 @@
 #include <mutex>
 #include <vector>
 
+#include "onnx/import.h"
 #include "plan/file.h"
+#include "ports.h"
 #include "runtime/context.h"
 #include "tempra/tempra.hpp"
 
@@ -19,6 +21,7 @@ struct __attribute__((visibility("hidden"))) Engine::Impl {
   const std::shared_ptr<const runtime::Engine> engine;
   const std::vector<TensorInfo> inputs;
   const std::vector<TensorInfo> outputs;
+  const std::shared_ptr<api::Ports> ports;  ///< Null for a model of plain tensors alone.
 
   std::mutex mutex;
   std::vector<std::unique_ptr<runtime::Context>> idle;  ///< For `run`.
@@ -26,9 +29,11 @@ struct __attribute__((visibility("hidden"))) Engine::Impl {
 
 namespace api {
 
+using Import = std::function<ir::Graph(const onnx::ImportOptions&)>;
+
 /// `import` gives the model's graph; it is called once the options have been found good.
-std::shared_ptr<Engine::Impl> build_engine(const std::function<ir::Graph()>& import,
-                                           const BuildOptions& options, const std::string& name);
+std::shared_ptr<Engine::Impl> build_engine(const Import& import, const BuildOptions& options,
+                                           const std::string& name);
 
 /// Gives the failures of the standard library as Errors.
 template <typename Body>

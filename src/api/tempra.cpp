@@ -7,6 +7,7 @@
 #include "builder/builder.h"
 #include "builder/record.h"
 #include "builder/refit.h"
+#include "calls/custom.h"
 #include "device/registry.h"
 #include "engine.h"
 #include "onnx/import.h"
@@ -43,7 +44,7 @@ void log_guesses(const std::vector<TensorInfo>& inputs) {
   std::map<std::string, int64_t> guesses;
   for (const TensorInfo& input : inputs) {
     for (const DimInfo& dim : input.shape) {
-      if (!dim.max) guesses[dim.name] = dim.opt;
+      if (!dim.max && !input.sequence) guesses[dim.name] = dim.opt;
     }
   }
   if (guesses.empty()) return;
@@ -64,58 +65,88 @@ bool is_engine_file(const std::filesystem::path& path) {
   return MappedFile::open(path)->bytes().starts_with(std::string_view("TEMPRA\0\0", 8));
 }
 
-std::shared_ptr<plan::Model> make_model(const ir::Graph& imported, const BuildOptions& options) {
+std::shared_ptr<plan::Model> make_model(const api::Import& import, const BuildOptions& options) {
+  ir::Ports ports;
+  ir::Graph imported =
+      import({options.shapes, options.profiles, options.feed, options.data_folder, &ports});
   std::shared_ptr<plan::Model> model = builder::optimize(imported, options.precision);
   model->origin = builder::Origin{options, builder::architecture_of(imported)}.text();
+  model->ports = std::move(ports);
   return model;
 }
 
+/// For an engine file that is to run.
+plan::EngineFile open_file(const std::filesystem::path& path, const LoadOptions& options) {
+  if (!options.data_folder.empty()) {
+    fail(ErrorCode::invalid_argument, "{} is an engine, which needs no data folder",
+         quote(path.string()));
+  }
+  plan::EngineFile file = plan::load(path);
+  calls::check_customs(file.model->graph);
+  return file;
+}
+
+Tensor sample(const TensorInfo& input, uint64_t seed) {
+  std::vector<int64_t> shape(input.ranked ? 0 : 1, 2);
+  for (const DimInfo& dim : input.shape) shape.push_back(dim.opt);
+  Tensor tensor(input.dtype, shape);
+  if (input.dtype != DType::string) {
+    fill_random(tensor, seed);
+    return tensor;
+  }
+  // Digits, since they also pass as numbers.
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    tensor.data<std::string>()[i] = std::to_string((seed + i) % 10);
+  }
+  return tensor;
+}
+
 Engine build_from_engine(const std::filesystem::path& path, const BuildOptions& given) {
-  if (!given.precision.empty() || !given.shapes.empty() || !given.profiles.empty()) {
-    fail(
-        ErrorCode::invalid_argument,
-        "{} is an engine, whose precision and shapes are fixed; give the ONNX model to change them",
-        quote(path.string()));
+  if (!given.precision.empty() || !given.shapes.empty() || !given.profiles.empty() ||
+      !given.feed.empty()) {
+    fail(ErrorCode::invalid_argument,
+         "{} is an engine, whose precision, inputs and shapes are fixed; give the ONNX model to "
+         "change them",
+         quote(path.string()));
   }
   LoadOptions options = resolve(given);
   device::Device& device = named_device(options);
-  plan::EngineFile file = plan::load(path);
+  plan::EngineFile file = open_file(path, options);
   log_line(Severity::info, "adding a plan for {} to {}", device.text(), name_of(path));
   return api::add_plan(std::move(file), device, options, name_of(path));
 }
 
-Engine refit_engine(const std::filesystem::path& path,
-                    const std::function<ir::Graph(const onnx::ImportOptions&)>& import,
+Engine refit_engine(const std::filesystem::path& path, const api::Import& import,
                     const LoadOptions& given) {
   LoadOptions options = resolve(given);
   plan::EngineFile file = plan::load(path);
   device::Device& device = options.device.empty() ? api::device_for(file) : named_device(options);
   BuildOptions origin = builder::Origin::read(file.model->origin).options;
-  ir::Graph graph;
-  try {
-    graph = import({origin.shapes, origin.profiles});
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::invalid_argument) throw;
-    fail(error.code(),
-         "the model is of another architecture, as it does not take the shapes of {}: {}",
-         name_of(path), error.what());
-  }
-  std::shared_ptr<plan::Model> model = make_model(graph, origin);
-  graph = {};
+  origin.data_folder = options.data_folder;
+  auto import_alike = [&](const onnx::ImportOptions& how) {
+    try {
+      return import(how);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::invalid_argument) throw;
+      fail(error.code(),
+           "the model is of another architecture, as it does not take the shapes of {}: {}",
+           name_of(path), error.what());
+    }
+  };
+  std::shared_ptr<plan::Model> model = make_model(import_alike, origin);
   log_line(Severity::info, "refitting {} on {}", name_of(path), device.text());
   return api::refit_plans(std::move(file), std::move(model), device, options, name_of(path));
 }
 
 }  // namespace
 
-std::shared_ptr<Engine::Impl> api::build_engine(const std::function<ir::Graph()>& import,
-                                                const BuildOptions& given,
+std::shared_ptr<Engine::Impl> api::build_engine(const Import& import, const BuildOptions& given,
                                                 const std::string& name) {
   builder::Tuning options = make_tuning(resolve(given), nullptr);
   device::Device& device = named_device(options);
   BuildOptions origin = given;
   if (origin.precision.empty()) origin.precision = config::text("precision");
-  std::shared_ptr<plan::Model> model = make_model(import(), origin);
+  std::shared_ptr<plan::Model> model = make_model(import, origin);
   log_line(Severity::info, "building {} for {}", name, device.text());
   log_guesses(model->inputs());
   auto plan = std::make_shared<plan::Plan>(builder::make_plan(model, device, options));
@@ -124,31 +155,35 @@ std::shared_ptr<Engine::Impl> api::build_engine(const std::function<ir::Graph()>
 
 std::string_view version() { return TEMPRA_VERSION; }
 
+void register_operator(const tempra_operator& custom) {
+  api::guarded([&] { calls::register_custom(custom); });
+}
+
+void load_operators(const std::filesystem::path& library) {
+  api::guarded([&] { calls::load_library(library); });
+}
+
 Engine build(const std::filesystem::path& model, const BuildOptions& options) {
   return api::guarded([&] {
     if (is_engine_file(model)) return build_from_engine(model, options);
     return Engine(api::build_engine(
-        [&] {
-          return onnx::import_file(model, {options.shapes, options.profiles});
-        },
-        options, name_of(model)));
+        [&](const onnx::ImportOptions& how) { return onnx::import_file(model, how); }, options,
+        name_of(model)));
   });
 }
 
 Engine build(std::span<const std::byte> model, const BuildOptions& options) {
   return api::guarded([&] {
     return Engine(api::build_engine(
-        [&] {
-          return onnx::import_bytes(model, {options.shapes, options.profiles});
-        },
-        options, "an engine"));
+        [&](const onnx::ImportOptions& how) { return onnx::import_bytes(model, how); }, options,
+        "an engine"));
   });
 }
 
 Engine load(const std::filesystem::path& engine, const LoadOptions& options) {
   return api::guarded([&] {
     LoadOptions all = resolve(options);
-    plan::EngineFile file = plan::load(engine);
+    plan::EngineFile file = open_file(engine, all);
     device::Device& device = all.device.empty() ? api::device_for(file) : named_device(all);
     log_line(Severity::info, "loading {} on {}", name_of(engine), device.text());
     return api::start_or_retune(std::move(file), device, all, name_of(engine));
@@ -185,10 +220,9 @@ std::string inspect(const std::filesystem::path& engine) {
 TensorMap sample_inputs(const std::vector<TensorInfo>& inputs, uint64_t seed) {
   TensorMap tensors;
   for (const TensorInfo& input : inputs) {
-    std::vector<int64_t> shape;
-    for (const DimInfo& dim : input.shape) shape.push_back(dim.opt);
-    Tensor tensor(input.dtype, shape);
-    fill_random(tensor, seed * inputs.size() + tensors.size());
+    uint64_t own = seed * inputs.size() + tensors.size();
+    Tensor tensor = sample(input, own);
+    if (input.sequence) tensor = Tensor::sequence(input.dtype, {tensor, sample(input, ~own)});
     tensors.emplace(input.name, tensor);
   }
   return tensors;

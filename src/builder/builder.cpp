@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "builder/close_calls.h"
 #include "builder/ladder.h"
+#include "builder/lower.h"
 #include "builder/points.h"
 
 namespace tempra::builder {
@@ -218,6 +219,7 @@ plan::Plan make_plan(const std::shared_ptr<const plan::Model>& model, device::De
   // Tuning's memory goes back to the device, however the build ends.
   auto trim = [](device::Allocator* allocator) { allocator->trim(); };
   std::unique_ptr<device::Allocator, decltype(trim)> at_end(&device.allocator());
+  warn_of_host_calls(model->graph, device.id().kind);
   return Build(model, device, options).run();
 }
 

@@ -128,6 +128,9 @@ class Drafter {
     draft_.graph = &graph_;
     draft_.stored = find_stored(graph_, forced);
     for (const ir::Node& node : graph_.nodes) {
+      // A call has no tactics to choose from, but the policy must know it as a layer.
+      if (node.op == Op::call)
+        regions_.layers().admit({Layer::Kind::plain, name_of(node), node.origins});
       if (ir::is_host(node.op) || node.op == Op::constant) continue;
       ValueId root = node.output();
       if (draft_.stored[root] && graph_.type(root).size() != 0) add_site(root);

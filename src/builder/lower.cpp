@@ -2,17 +2,33 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+#include "base/log.h"
+#include "calls/function.h"
+
 namespace tempra::builder {
 namespace {
 
 using Kind = plan::Step::Kind;
 
+/// See plan::Step::count.
+std::optional<Dim> known_count(const ir::Graph& graph, const ir::Node& node) {
+  if (node.op == ir::Op::while_) {
+    return node.has("trips") ? std::optional(node.dims("trips")[0]) : std::nullopt;
+  }
+  const ir::Node* cast = graph.producer(node.inputs[0], ir::Opcode::cast);
+  const ir::Node* sizes = cast != nullptr ? graph.producer(cast->inputs[0], ir::Op::dims) : nullptr;
+  return sizes != nullptr ? std::optional(sizes->dims("values")[0]) : std::nullopt;
+}
+
 class BlockWriter {
  public:
-  BlockWriter(const Draft& draft, const plan::Model& model, plan::Plan& plan)
+  BlockWriter(const Draft& draft, const plan::Model& model, std::string_view device_kind,
+              plan::Plan& plan)
       : draft_(draft),
         graph_(*draft.graph),
         model_(model),
+        device_kind_(device_kind),
         plan_(plan),
         ids_(graph_.values.size(), {-1, -1}),
         names_(graph_.values.size()) {}
@@ -90,7 +106,14 @@ class BlockWriter {
     } else if (node.op == ir::Op::bind) {
       step.kind = Kind::bind;
       for (int64_t symbol : node.ints("symbols")) step.symbols.push_back(static_cast<int>(symbol));
+    } else if (node.op == ir::Op::call) {
+      step.kind = Kind::call;
+      step.callee = node.text("callee");
+      step.version = node.integer("version");
+      step.settings = node.text("settings");
+      step.on_host = calls::runs_on_host(node, device_kind_);
     } else {
+      step.count = known_count(graph_, node);
       step.kind = node.op == ir::Op::if_ ? Kind::branch : Kind::loop;
       step.blocks = draft_.blocks.at(id);
       if (step.kind == Kind::loop) step.carried = static_cast<int>(node.integer("carried"));
@@ -101,6 +124,7 @@ class BlockWriter {
   const Draft& draft_;
   const ir::Graph& graph_;
   const plan::Model& model_;
+  std::string_view device_kind_;
   plan::Plan& plan_;
   plan::Block block_;
   std::vector<std::array<plan::ValueId, 2>> ids_;  // Plain, and channels-last.
@@ -109,10 +133,26 @@ class BlockWriter {
 
 }  // namespace
 
-plan::Plan lower(const std::vector<Draft>& drafts, const plan::Model& model) {
+plan::Plan lower(const std::vector<Draft>& drafts, const plan::Model& model,
+                 std::string_view device_kind) {
   plan::Plan plan;
-  for (const Draft& draft : drafts) plan.blocks.push_back(BlockWriter(draft, model, plan).run());
+  for (const Draft& draft : drafts)
+    plan.blocks.push_back(BlockWriter(draft, model, device_kind, plan).run());
   return plan;
+}
+
+void warn_of_host_calls(const ir::Graph& graph, std::string_view device_kind) {
+  for (const ir::Node& node : graph.nodes) {
+    for (const auto& [name, value] : node.attributes) {
+      if (const auto* body = std::get_if<ir::GraphPtr>(&value))
+        warn_of_host_calls(**body, device_kind);
+    }
+    if (node.op != ir::Op::call || !calls::runs_on_host(node, device_kind)) continue;
+    if (node.has("strings") || device_kind == "cpu") continue;
+    log_line(Severity::warning,
+             "node {} runs on the host, with copies, as it has no function for {}",
+             quote(name_of(node)), device_kind);
+  }
 }
 
 }  // namespace tempra::builder

@@ -6,7 +6,11 @@
 namespace tempra::builder {
 
 /// Writes the drafts out as blocks, with their chosen layouts and the conversions that those need.
-plan::Plan lower(const std::vector<Draft>& drafts, const plan::Model& model);
+plan::Plan lower(const std::vector<Draft>& drafts, const plan::Model& model,
+                 std::string_view device_kind);
+
+/// Logs each operator on numbers that a plan for this kind of device runs on the host.
+void warn_of_host_calls(const ir::Graph& graph, std::string_view device_kind);
 
 /// Replaces runs of layers with joined regions where the device has them and they are faster.
 /// `tune` finds the regions' winners.

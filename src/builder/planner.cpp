@@ -25,13 +25,8 @@ std::string precision_of(const Region& region, uint32_t flags) {
     product = node.op == Op::matmul || node.op == Op::conv || node.op == Op::attention;
     if (product) break;
   }
-  switch (dtype) {
-    case DType::float64: return "fp64";
-    case DType::float32: return product && (flags & TEMPRA_REGION_TF32) != 0 ? "tf32" : "fp32";
-    case DType::float16: return "fp16";
-    case DType::bfloat16: return "bf16";
-    default: return std::string(dtype_name(dtype));
-  }
+  bool rounds = dtype == DType::float32 && product && (flags & TEMPRA_REGION_TF32) != 0;
+  return rounds ? "tf32" : plan::precision_name(dtype);
 }
 
 /// A concat of more parts than a region may read, as a tree.
@@ -96,7 +91,7 @@ size_t Planner::count_viable() const {
 
 void Planner::lay_out() {
   for (Draft& draft : drafts_) choose_layouts(draft, regions_);
-  draft_plan_ = lower(drafts_, model_);
+  draft_plan_ = lower(drafts_, model_, regions_.device().id().kind);
 }
 
 std::set<int> Planner::joins() {

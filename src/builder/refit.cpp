@@ -90,6 +90,7 @@ std::string Origin::text() const {
                {"shapes", write_shapes(options.shapes)},
                {"profiles", Json::array()}};
   for (const Shapes& profile : options.profiles) json["profiles"].push_back(write_shapes(profile));
+  if (!options.feed.empty()) json["feed"] = options.feed;
   return to_text(json);
 }
 
@@ -101,6 +102,7 @@ Origin Origin::read(const std::string& text) {
     options.shapes = read_shapes(file.root().at("shapes"));
     for (const Json& profile : file.root().at("profiles"))
       options.profiles.push_back(read_shapes(profile));
+    options.feed = file.root().value("feed", options.feed);
     return {options, file.root().at("architecture")};
   } catch (const std::exception& error) {
     fail(ErrorCode::invalid_engine, "the engine does not say how it was built: {}", error.what());

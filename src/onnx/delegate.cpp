@@ -20,7 +20,7 @@ Results delegate(Call& c, std::string_view type, const std::vector<std::optional
   }
   std::vector<std::string> names(inputs.size());
   GraphProto empty;
-  Scope scope(c.scope, empty, c.builder);
+  Scope scope(c.scope, empty);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (const std::optional<Value>& input = inputs[i]) {
       names[i] = fmt::format("operand {} of {}", i, type);

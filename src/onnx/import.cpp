@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "onnx/custom.h"
 #include "onnx/inputs.h"
 #include "onnx/operators.h"
+#include "onnx/ports.h"
 #include "onnx/scope.h"
 
 namespace tempra::onnx {
@@ -35,7 +37,7 @@ class MissingOperators {
       for (const NodeProto& node : graph->nodes) {
         if (const FunctionProto* function = model_.function(node)) {
           pending.push_back(&function->body);
-        } else if (find_lowering(node) == nullptr) {
+        } else if (find_lowering(node) == nullptr && !is_custom(node)) {
           nodes_[node.full_type()].push_back(node.name);
         }
         for (const AttributeProto& attribute : node.attributes) {
@@ -52,18 +54,22 @@ class MissingOperators {
 ir::Graph import_model(const ModelProto& model, TensorReader tensors,
                        const ImportOptions& options) {
   MissingOperators(model).refuse();
-  FoldingBuilder builder(std::make_shared<ir::Symbols>());
-  Scope scope(model, tensors, builder);
+  GraphBuilder builder(std::make_shared<ir::Symbols>());
+  Session session{model, tensors};
+  Scope scope(session, builder);
   Inputs inputs = declare_inputs(model.graph, options, builder.symbols());
-  for (size_t i = 0; i < inputs.values.size(); ++i) {
-    std::string_view name = inputs.values[i]->name;
-    scope.define(name, {&builder, builder.input(inputs.types[i], std::string(name))});
-  }
+  PortWriter ports(scope);
+  for (size_t i = 0; i < inputs.values.size(); ++i)
+    ports.add_input(*inputs.values[i], inputs.types[i]);
   std::vector<Value> outputs = scope.run();
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    builder.output(outputs[i].id, std::string(model.graph.outputs[i].name));
-  }
+  for (size_t i = 0; i < outputs.size(); ++i) ports.add_output(model.graph.outputs[i], outputs[i]);
   ir::Graph graph = std::move(builder).finish();
+  ir::Ports found = ports.finish(graph);
+  if (options.ports != nullptr) {
+    *options.ports = std::move(found);
+  } else if (!found.empty()) {
+    unsupported("a model with ports, for a caller that takes none,");
+  }
   settle_sizes(graph, inputs);
   return graph;
 }
@@ -71,13 +77,18 @@ ir::Graph import_model(const ModelProto& model, TensorReader tensors,
 }  // namespace
 
 ir::Graph import_file(const std::filesystem::path& path, const ImportOptions& options) {
+  if (!options.data_folder.empty()) {
+    fail(ErrorCode::invalid_argument,
+         "a data folder is for a model that is given as bytes; {} has its data beside it",
+         quote(path.string()));
+  }
   std::shared_ptr<MappedFile> file = MappedFile::open(path);
   return import_model(parse_model(file->bytes(), quote(path.string())), {path, file}, options);
 }
 
 ir::Graph import_bytes(std::span<const std::byte> bytes, const ImportOptions& options) {
   std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-  return import_model(parse_model(text, "the data"), {}, options);
+  return import_model(parse_model(text, "the data"), TensorReader(options.data_folder), options);
 }
 
 }  // namespace tempra::onnx

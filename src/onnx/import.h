@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "ir/ports.h"
 #include "tempra/tempra.hpp"
 
 namespace tempra::onnx {
@@ -21,13 +22,17 @@ struct ImportOptions {
   /// More sets of ranges for the same inputs, after `shapes` if there are any. A run must lie
   /// within one set.
   std::vector<Shapes> profiles;
+  std::vector<std::string> feed;  ///< The initializers that stay inputs.
+  std::filesystem::path data_folder;
+  /// Receives the model's ports. Without it, a model that needs any is refused as unsupported.
+  ir::Ports* ports = nullptr;
 };
 
 /// Each size of each input is a constant or a bare symbol. The graph's constants keep the model's
 /// files mapped.
 ir::Graph import_file(const std::filesystem::path& path, const ImportOptions& options = {});
 
-/// For a model with no external data. The graph does not refer to `bytes`.
+/// The graph does not refer to `bytes`.
 ir::Graph import_bytes(std::span<const std::byte> bytes, const ImportOptions& options = {});
 
 }  // namespace tempra::onnx

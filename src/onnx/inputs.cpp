@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "onnx/compound.h"
 
 namespace tempra::onnx {
 namespace {
@@ -45,7 +46,8 @@ ir::Symbol given_range(const ValueProto& input, const ShapeRange& range, size_t 
 /// Makes one Dim for each dimension name.
 class Declarer {
  public:
-  Declarer(Inputs& inputs, ir::Symbols& symbols) : inputs_(inputs), symbols_(symbols) {}
+  Declarer(const GraphProto& graph, Inputs& inputs, ir::Symbols& symbols)
+      : graph_(graph), inputs_(inputs), symbols_(symbols) {}
 
   Shape ranged(const ValueProto& input, const ShapeRange& range) {
     size_t rank = input.shape ? input.shape->size() : range.opt.size();
@@ -72,6 +74,7 @@ class Declarer {
   }
 
   Shape unranged(const ValueProto& input) {
+    if (!input.shape && input.is_sequence) return {};
     if (!input.shape) {
       fail(ErrorCode::unsupported, "input {} has no rank in the model; give it a shape",
            quote(input.name));
@@ -93,7 +96,9 @@ class Declarer {
 
   /// What the axis's name already stands for, else `size`.
   const Named& declare(const ValueProto& input, size_t axis, ir::Symbol size) {
-    std::string name(input.shape ? (*input.shape)[axis].name : "");
+    // What may be missing, or hold items of many sizes, can tie no other input down.
+    bool shares = input.shape && input.is_tensor && !graph_.initializers.contains(input.name);
+    std::string name(shares ? (*input.shape)[axis].name : "");
     size.name = name.empty() ? fmt::format("{}[{}]", input.name, axis) : name;
     auto [place, is_new] = named_.try_emplace({name.empty(), size.name});
     if (is_new) {
@@ -103,6 +108,7 @@ class Declarer {
     return place->second;
   }
 
+  const GraphProto& graph_;
   Inputs& inputs_;
   ir::Symbols& symbols_;
   std::map<std::pair<bool, std::string>, Named> named_;  ///< By whether the name is made up.
@@ -137,31 +143,40 @@ bool solve(const Dim& zero, const Shape& held, int id, const ir::Symbol& symbol,
   return false;
 }
 
-Inputs declare(const GraphProto& graph, const Shapes& shapes, ir::Symbols& symbols) {
+Inputs declare(const GraphProto& graph, const Shapes& shapes, const std::vector<std::string>& feed,
+               ir::Symbols& symbols) {
   Inputs inputs;
   std::set<std::string_view> names;
   for (const ValueProto& input : graph.inputs) {
-    if (graph.initializers.contains(input.name)) continue;
+    bool fed = std::count(feed.begin(), feed.end(), input.name) > 0;
+    if (graph.initializers.contains(input.name) && !fed) continue;
+    if (input.name.empty()) fail(ErrorCode::invalid_model, "an input has no name");
     if (!names.insert(input.name).second) {
       fail(ErrorCode::invalid_model, "two inputs are named {}", quote(input.name));
     }
-    if (!input.is_tensor) {
-      fail(ErrorCode::unsupported, "input {} is not a tensor, which is not supported",
+    if (!input.is_tensor && input.dtype == 0) {
+      fail(ErrorCode::unsupported,
+           "input {} is not a tensor, or a sequence or optional of those, which is not supported",
            quote(input.name));
     }
     inputs.values.push_back(&input);
     try {
-      inputs.types.push_back({to_dtype(input.dtype)});
+      inputs.types.push_back({element_type(input.dtype)});
     } catch (const Error& error) {
       fail(error.code(), "input {}: {}", quote(input.name), error.what());
     }
+  }
+  for (const std::string& name : feed) {
+    if (names.contains(name) && graph.initializers.contains(name)) continue;
+    fail(ErrorCode::invalid_argument,
+         "{} is to be fed, but is not both an input and an initializer", quote(name));
   }
   for (const auto& [name, range] : shapes) {
     if (names.contains(name)) continue;
     fail(ErrorCode::invalid_argument, "a shape is given for {}, but the model's inputs are {}",
          quote(name), join(names, ", ", quote));
   }
-  Declarer declarer(inputs, symbols);
+  Declarer declarer(graph, inputs, symbols);
   for (bool ranged : {true, false}) {
     for (size_t i = 0; i < inputs.values.size(); ++i) {
       const ValueProto& input = *inputs.values[i];
@@ -212,7 +227,8 @@ void in_profile(size_t index, Body body) {
 }
 
 /// Ranges that span all the profiles, with the first one's opt.
-Shapes span_profiles(const GraphProto& graph, const std::vector<Shapes>& profiles) {
+Shapes span_profiles(const GraphProto& graph, const std::vector<Shapes>& profiles,
+                     const std::vector<std::string>& feed) {
   auto names = [](const Shapes& shapes) {
     return shapes.empty()
                ? "no input"
@@ -222,7 +238,7 @@ Shapes span_profiles(const GraphProto& graph, const std::vector<Shapes>& profile
   for (size_t i = 0; i < profiles.size(); ++i) {
     in_profile(i, [&] {
       ir::Symbols scratch;
-      declare(graph, profiles[i], scratch);
+      declare(graph, profiles[i], feed, scratch);
       auto same_name = [](const auto& a, const auto& b) { return a.first == b.first; };
       if (!std::equal(all.begin(), all.end(), profiles[i].begin(), profiles[i].end(), same_name)) {
         fail(ErrorCode::invalid_argument,
@@ -251,8 +267,9 @@ Inputs declare_inputs(const GraphProto& graph, const ImportOptions& options, ir:
   std::vector<Shapes> profiles = options.profiles;
   if (profiles.empty() || !options.shapes.empty())
     profiles.insert(profiles.begin(), options.shapes);
-  if (profiles.size() == 1) return declare(graph, profiles[0], symbols);
-  Inputs inputs = declare(graph, span_profiles(graph, profiles), symbols);
+  if (profiles.size() == 1) return declare(graph, profiles[0], options.feed, symbols);
+  Inputs inputs =
+      declare(graph, span_profiles(graph, profiles, options.feed), options.feed, symbols);
   for (const Shapes& shapes : profiles) {
     std::map<int, ir::Symbol>& own = inputs.profiles.emplace_back();
     for (size_t i = 0; i < inputs.values.size(); ++i) {

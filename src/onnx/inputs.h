@@ -11,8 +11,9 @@
 namespace tempra::onnx {
 
 struct Inputs {
-  /// The graph's inputs that no initializer fills.
+  /// The graph's inputs that no initializer fills, and those that are to be fed all the same.
   std::vector<const ValueProto*> values;
+  /// For a sequence, that of its items, with no sizes if their rank is open. It may be of strings.
   std::vector<ir::Type> types;
   std::set<int> ranged;  ///< The symbols whose ranges the caller gave.
   std::vector<std::map<int, ir::Symbol>>

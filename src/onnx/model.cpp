@@ -1,6 +1,7 @@
 // The field numbers are those of onnx.proto.
 #include "onnx/model.h"
 
+#include "base/dtype.h"
 #include "base/error.h"
 #include "onnx/wire.h"
 
@@ -34,6 +35,7 @@ AttributeProto parse_attribute(std::string_view bytes, int depth) {
         parse_graph(field.bytes(), *attribute.graph, depth + 1);
         break;
       case 9: attribute.texts.push_back(field.bytes()); break;
+      case 14: attribute.type = field.bytes(); break;
       case 20: kind = field.integer(); break;
       case 21: attribute.reference = field.bytes(); break;
       default: break;
@@ -81,19 +83,29 @@ std::vector<DimProto> parse_shape(std::string_view bytes) {
   return shape;
 }
 
+/// ONNX nests types as optional, sequence, tensor. Any other nesting leaves the dtype 0.
+void read_type(std::string_view bytes, ValueProto& value) {
+  for (Fields type(bytes); type.next();) {
+    uint32_t kind = type.number();
+    bool sequence = kind == 4 && !value.is_sequence;
+    bool optional = kind == 9 && !value.is_sequence && !value.is_optional;
+    if (kind != 1 && !sequence && !optional) continue;
+    value.is_sequence = value.is_sequence || sequence;
+    value.is_optional = value.is_optional || optional;
+    value.is_tensor = !value.is_sequence && !value.is_optional;
+    for (Fields part(type.bytes()); part.next();) {
+      if (kind != 1 && part.number() == 1) read_type(part.bytes(), value);
+      if (kind == 1 && part.number() == 1) value.dtype = part.integer();
+      if (kind == 1 && part.number() == 2) value.shape = parse_shape(part.bytes());
+    }
+  }
+}
+
 ValueProto parse_value(std::string_view bytes) {
   ValueProto value;
   for (Fields field(bytes); field.next();) {
     if (field.number() == 1) value.name = field.bytes();
-    if (field.number() != 2) continue;
-    for (Fields type(field.bytes()); type.next();) {
-      if (type.number() != 1) continue;
-      value.is_tensor = true;
-      for (Fields part(type.bytes()); part.next();) {
-        if (part.number() == 1) value.dtype = part.integer();
-        if (part.number() == 2) value.shape = parse_shape(part.bytes());
-      }
-    }
+    if (field.number() == 2) read_type(field.bytes(), value);
   }
   return value;
 }
@@ -130,14 +142,14 @@ void parse_graph(std::string_view bytes, GraphProto& graph, int depth) {
 }
 
 /// Sets `opset` if the entry is for ONNX's own domain.
-void parse_opset(std::string_view bytes, int64_t& opset) {
+void parse_opset(std::string_view bytes, int64_t& opset, ModelProto& model) {
   std::string_view domain;
   int64_t version = 0;
   for (Fields field(bytes); field.next();) {
     if (field.number() == 1) domain = parse_domain(field.bytes());
     if (field.number() == 2) version = field.integer();
   }
-  if (domain.empty()) opset = version;
+  (domain.empty() ? opset : model.opsets[domain]) = version;
 }
 
 void parse_function(std::string_view bytes, ModelProto& model) {
@@ -151,7 +163,7 @@ void parse_function(std::string_view bytes, ModelProto& model) {
       case 4: function.body.inputs.push_back({field.bytes()}); break;
       case 5: function.body.outputs.push_back({field.bytes()}); break;
       case 7: function.body.nodes.push_back(parse_node(field.bytes(), 0)); break;
-      case 9: parse_opset(field.bytes(), function.opset); break;
+      case 9: parse_opset(field.bytes(), function.opset, model); break;
       case 10: domain = parse_domain(field.bytes()); break;
       case 11: function.defaults.push_back(parse_attribute(field.bytes(), 0)); break;
       case 13: overload = field.bytes(); break;
@@ -162,6 +174,37 @@ void parse_function(std::string_view bytes, ModelProto& model) {
 }
 
 }  // namespace
+
+ValueProto parse_type(std::string_view bytes) try {
+  ValueProto value;
+  read_type(bytes, value);
+  return value;
+} catch (const protozero::exception&) {
+  fail(ErrorCode::invalid_model, "a type is damaged");
+}
+
+std::optional<Tensor> read_strings(std::string_view encoded) try {
+  std::vector<int64_t> shape;
+  std::vector<std::string_view> strings;
+  bool has_strings = false;
+  for (Fields field(encoded); field.next();) {
+    if (field.number() == 1) field.append(shape);
+    if (field.number() == 6) strings.push_back(field.bytes());
+    if (field.number() != 2) continue;
+    has_strings = field.integer() == static_cast<int64_t>(DType::string);
+    if (!has_strings) break;
+  }
+  if (!has_strings) return std::nullopt;
+  if (element_count(shape) != std::ssize(strings)) {
+    fail(ErrorCode::invalid_model, "a tensor of shape {} has {} strings", shape_text(shape),
+         strings.size());
+  }
+  Tensor tensor(DType::string, shape);
+  std::copy(strings.begin(), strings.end(), tensor.data<std::string>());
+  return tensor;
+} catch (const protozero::exception&) {
+  fail(ErrorCode::invalid_model, "a tensor is damaged");
+}
 
 std::string NodeProto::full_type() const {
   return domain.empty() ? std::string(type) : fmt::format("{}.{}", domain, type);
@@ -185,7 +228,7 @@ ModelProto parse_model(std::string_view bytes, std::string_view what) {
   try {
     for (Fields field(bytes); field.next();) {
       if (field.number() == 7) parse_graph(field.bytes(), model.graph, 0);
-      if (field.number() == 8) parse_opset(field.bytes(), model.opset);
+      if (field.number() == 8) parse_opset(field.bytes(), model.opset, model);
       if (field.number() == 25) parse_function(field.bytes(), model);
     }
   } catch (const protozero::exception&) {

@@ -24,6 +24,9 @@ std::span<const Lowering> packed_operators();
 std::span<const Lowering> fused_operators();
 std::span<const Lowering> fused_attention_operators();
 std::span<const Lowering> control_operators();
+std::span<const Lowering> sequence_operators();
+std::span<const Lowering> random_operators();
+std::span<const Lowering> text_operators();
 
 std::span<const Family> families() {
   static constexpr Family kFamilies[] = {
@@ -46,6 +49,9 @@ std::span<const Family> families() {
       {"Fused", fused_operators},
       {"Fused", fused_attention_operators},
       {"Control flow", control_operators},
+      {"Sequences and optionals", sequence_operators},
+      {"Random numbers", random_operators},
+      {"Strings", text_operators},
   };
   return kFamilies;
 }

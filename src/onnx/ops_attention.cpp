@@ -128,7 +128,7 @@ Results flex_attention(Call& c) {
     const GraphProto& graph = c.graph(name);
     expect(graph.inputs.size() == 1 && graph.outputs.size() == 1,
            "a modifier with one input and one output");
-    Scope scope(c.scope, graph, c.builder);
+    Scope scope(c.scope, graph);
     scope.define(graph.inputs[0].name, x);
     return scope.run()[0].expect(x.shape());
   };

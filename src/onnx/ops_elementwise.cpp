@@ -133,14 +133,6 @@ Value convert(Call& c, DType dtype) {
   return x.cast(dtype);
 }
 
-Results dropout(Call& c) {
-  for (const char* name : {"ratio", "seed"}) c.accept(name);
-  bool training = c.has(2) ? c.fixed(2, "training_mode").at(0) != 0 : !c.flag("is_test", true);
-  if (training) unsupported("training mode");
-  DType mask = c.opset < 10 ? c[0].dtype() : DType::boolean;
-  return {c[0], c.value(c.builder.scalar(mask, 1)).broadcast(c[0].shape())};
-}
-
 constexpr Lowering kOperators[] = {
     {"Abs", unary<Opcode::abs>},
     {"Acos", unary<Opcode::acos>},
@@ -207,8 +199,6 @@ constexpr Lowering kOperators[] = {
     {"Cast", [](Call& c) { return convert(c, to_dtype(c.integer("to"))); }},
     {"CastLike", [](Call& c) { return convert(c, c[1].dtype()); }},
     {"Clip", clip},
-    {"Dropout", dropout},
-    {"Identity", [](Call& c) { return c[0]; }},
     {"IsInf", is_infinite},
     {"IsNaN", [](Call& c) { return decoded(c[0]).map(Opcode::is_nan); }},
     {"Reciprocal", [](Call& c) { return 1 / c[0]; }},

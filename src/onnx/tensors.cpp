@@ -194,6 +194,13 @@ fs::path resolve(const fs::path& path) {
   return resolved;
 }
 
+fs::path blobs_of(fs::path folder) {
+  for (; folder.has_relative_path(); folder = folder.parent_path()) {
+    if (folder.filename() == "snapshots") return folder.parent_path() / "blobs";
+  }
+  return {};
+}
+
 bool is_within(const fs::path& path, const fs::path& folder) {
   return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
          folder.end();
@@ -238,9 +245,11 @@ Tensor TensorReader::read(std::string_view encoded) {
 }
 
 std::shared_ptr<MappedFile> TensorReader::open_external(std::string_view location) {
-  if (!file_) {
-    fail(ErrorCode::io, "the model keeps external data in {}, so it must be given as a path",
-         quote(location));
+  if (!file_ && folder_.empty()) {
+    fail(
+        ErrorCode::io,
+        "the model keeps external data in {}, so it must be given as a path, or with a data folder",
+        quote(location));
   }
   auto refuse = [&] {
     fail(ErrorCode::invalid_model, "external data must lie in the model's folder, but is at {}",
@@ -248,10 +257,12 @@ std::shared_ptr<MappedFile> TensorReader::open_external(std::string_view locatio
   };
   fs::path relative = fs::path(location).lexically_normal();
   if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") refuse();
-  fs::path folder = resolve(fs::absolute(path_).parent_path());
+  fs::path folder = resolve(file_ ? fs::absolute(path_).parent_path() : folder_);
   fs::path data = resolve(folder / relative);
   // A download cache links both the model and its data into one folder of blobs.
-  if (!is_within(data, folder) && data.parent_path() != resolve(path_).parent_path()) refuse();
+  // With no file for the model, the blobs are known by their place beside the cache's snapshots.
+  fs::path blobs = file_ ? resolve(path_).parent_path() : blobs_of(folder);
+  if (!is_within(data, folder) && data.parent_path() != blobs) refuse();
   return MappedFile::open(data);
 }
 

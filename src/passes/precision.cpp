@@ -201,6 +201,10 @@ class Converter {
   }
 
   void convert_host(Node node) {
+    // A function keeps the types that it was chosen for.
+    auto edge_type = [&](ValueId value) {
+      return is_real(value) && node.op != Op::call ? wide_ : source_.dtype(value);
+    };
     std::vector<bool> huge_inputs;
     for (size_t i = 1; i < node.inputs.size(); ++i)
       huge_inputs.push_back(needs_[node.inputs[i]] == Need::huge);
@@ -212,9 +216,9 @@ class Converter {
     }
     std::vector<ir::Type> types;
     for (ValueId output : node.outputs) {
-      types.push_back({is_real(output) ? wide_ : source_.dtype(output), source_.shape(output)});
+      types.push_back({edge_type(output), source_.shape(output)});
     }
-    for (ValueId& input : node.inputs) input = get(input, wide_);
+    for (ValueId& input : node.inputs) input = get(input, edge_type(input));
     std::vector<ValueId> results = builder_.add(node, types);
     for (size_t i = 0; i < results.size(); ++i) {
       mapped_[node.outputs[i]] = results[i];

@@ -49,8 +49,15 @@ class Encoder {
                                   offsets[&weight - model.weights.data()], texts(weight.names));
     });
     auto plans = list(engine.plans, [&](const auto& plan) { return encode(*plan); });
-    out_.Finish(
-        stored::CreateIndex(out_, graph, model.region_flags, weights, plans, text(model.origin)));
+    auto origin = text(model.origin);
+    auto ports = [&](const std::vector<ir::Port>& all) {
+      auto each = [&](const ir::Port& port) { return encode(port); };
+      return model.ports.empty() ? decltype(list(all, each))() : list(all, each);
+    };
+    auto inputs = ports(model.ports.inputs);
+    auto outputs = ports(model.ports.outputs);
+    out_.Finish(stored::CreateIndex(out_, graph, model.region_flags, weights, plans, origin, inputs,
+                                    outputs));
     return {reinterpret_cast<const char*>(out_.GetBufferPointer()), out_.GetSize()};
   }
 
@@ -109,8 +116,22 @@ class Encoder {
     auto symbols = out_.CreateVector(step.symbols);
     auto blocks = out_.CreateVector(step.blocks);
     auto zero = text(step.zero.text());
+    auto message = text(step.message);
+    auto text_if = [&](const std::string& bytes) {
+      return bytes.empty() ? Offset<flatbuffers::String>() : text(bytes);
+    };
+    auto count = text_if(step.count ? step.count->text() : "");
+    auto callee = text_if(step.callee);
     return stored::CreateStep(out_, static_cast<int>(step.kind), name, nodes, inputs, outputs,
-                              step.kernel, symbols, blocks, step.carried, zero, text(step.message));
+                              step.kernel, symbols, blocks, step.carried, zero, message, count,
+                              callee, step.version, text_if(step.settings), step.on_host);
+  }
+
+  Offset<stored::Port> encode(const ir::Port& port) {
+    auto name = text(port.name);
+    return stored::CreatePort(out_, name, static_cast<int>(port.dtype), static_cast<int>(port.form),
+                              port.optional, port.parts, port.ranked,
+                              out_.CreateVector(port.sizes));
   }
 
   Offset<stored::Block> encode(const Block& block) {
@@ -225,7 +246,9 @@ void decode_point(const stored::Point& in, const ir::Symbols& whole, Plan& plan)
           {static_cast<Step::Kind>(step->kind()), step->name()->str(), texts(step->nodes()),
            numbers(step->inputs()), numbers(step->outputs()), step->kernel(),
            numbers(step->symbols()), numbers(step->blocks()), step->carried(), dim(step->zero()),
-           step->message()->str()});
+           step->message()->str(), step->count() ? std::optional(dim(step->count())) : std::nullopt,
+           flatbuffers::GetString(step->callee()), step->version(),
+           flatbuffers::GetString(step->settings()), step->on_host()});
     }
   }
   plan.points.push_back(std::move(point));
@@ -246,12 +269,25 @@ Plan decode(const stored::Plan& in, const ir::Symbols& symbols) {
   return plan;
 }
 
+std::vector<ir::Port> decode(const flatbuffers::Vector<flatbuffers::Offset<stored::Port>>* in) {
+  std::vector<ir::Port> ports;
+  for (flatbuffers::uoffset_t i = 0; in != nullptr && i < in->size(); ++i) {
+    const stored::Port& port = *in->Get(i);
+    bool text = port.dtype() == static_cast<int>(DType::string);
+    ports.push_back({port.name()->str(), text ? DType::string : dtype_of(port.dtype()),
+                     static_cast<ir::Port::Form>(port.form()), port.optional(), port.parts(),
+                     port.ranked(), numbers(port.sizes())});
+  }
+  return ports;
+}
+
 std::shared_ptr<Model> decode_model(const stored::Index& index, std::string_view data,
                                     const std::shared_ptr<MappedFile>& file) {
   auto model = std::make_shared<Model>();
   model->file = file;
   model->region_flags = index.region_flags();
   model->origin = index.origin()->str();
+  model->ports = {decode(index.inputs()), decode(index.outputs())};
   for (const auto* weight : *index.weights()) {
     uint64_t offset = weight->offset();
     expect(offset <= data.size() && offset % kAlignment == 0, "a weight is out of place");

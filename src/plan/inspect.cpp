@@ -22,7 +22,11 @@ Json describe(const std::vector<TensorInfo>& tensors) {
                           ? Json(dim.min)
                           : Json{{"name", dim.name}, {"min", dim.min}, {"max", or_null(dim.max)}});
     }
-    all.push_back({{"name", tensor.name}, {"dtype", dtype_name(tensor.dtype)}, {"shape", shape}});
+    all.push_back({{"name", tensor.name},
+                   {"dtype", dtype_name(tensor.dtype)},
+                   {"shape", tensor.ranked ? shape : Json()}});
+    if (tensor.sequence) all.back()["sequence"] = true;
+    if (tensor.optional) all.back()["optional"] = true;
   }
   return all;
 }
@@ -42,6 +46,18 @@ Json describe(const Step& layer, const Plan& plan, const Device& device) {
           {"tactic", kernel.tactic}, {"candidates", std::move(candidates)}};
 }
 
+/// A call has one way to run, which nothing times.
+Json describe_call(const Step& call, const Plan& plan, const Device& device) {
+  bool text = call.callee.find('.') == std::string::npos && call.callee != "count_grams";
+  DType dtype = call.outputs.empty() ? DType::float32 : plan.values[call.outputs[0]].type.dtype;
+  return {{"name", call.name},
+          {"nodes", call.nodes},
+          {"device", call.on_host ? "cpu" : device.id()},
+          {"precision", text ? "string" : precision_name(dtype)},
+          {"tactic", tactic_of_call(call)},
+          {"candidates", Json::array()}};
+}
+
 Json describe_constraints(const Plan& plan) {
   constexpr int kMostDepth = 8;
   auto shallow = [](int depth, Json::parse_event_t, Json&) { return depth < kMostDepth; };
@@ -49,12 +65,25 @@ Json describe_constraints(const Plan& plan) {
   return json.is_object() ? json : Json::object();
 }
 
-Json describe_profiles(const ir::Graph& graph) {
+/// The places of the graph's inputs that are the model's own tensors of numbers.
+std::vector<size_t> plain_inputs(const Model& model) {
+  std::vector<size_t> places;
+  size_t next = 0;
+  for (const ir::Port& port : model.ports.inputs) {
+    if (port.form == ir::Port::Form::tensor && port.dtype != DType::string) places.push_back(next);
+    next += port.parts;
+  }
+  while (next < model.graph.inputs.size()) places.push_back(next++);
+  return places;
+}
+
+Json describe_profiles(const Model& model) {
+  const ir::Graph& graph = model.graph;
   Json all = Json::array();
   for (int profile = 0; profile < graph.symbols->profile_count(); ++profile) {
     ir::Symbols symbols = graph.symbols->in_profile(profile);
     Json& inputs = all.emplace_back(Json::object());
-    for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    for (size_t i : plain_inputs(model)) {
       Json range = {{"min", Json::array()}, {"opt", Json::array()}, {"max", Json::array()}};
       for (const Dim& dim : symbols.adopt(graph.shape(graph.inputs[i]))) {
         range["min"].push_back(dim.lower());
@@ -67,12 +96,13 @@ Json describe_profiles(const ir::Graph& graph) {
   return all;
 }
 
-Json describe_points(const ir::Graph& graph, const Plan& plan) {
+Json describe_points(const Model& model, const Plan& plan) {
+  const ir::Graph& graph = model.graph;
   Json all = Json::array();
   for (int index = 0; index < std::ssize(plan.points); ++index) {
     const Point& point = plan.points[index];
     Json shapes = Json::object();
-    for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    for (size_t i : plain_inputs(model)) {
       shapes[graph.input_names[i]] =
           evaluate(graph.shape(graph.inputs[i]), point.symbols.typical());
     }
@@ -93,8 +123,8 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
                  {"inputs", describe(model.inputs())},
                  {"outputs", describe(model.outputs())},
                  {"memory", {{"weights", plan.weight_bytes}, {"arena", plan.arena_bytes}}},
-                 {"profiles", describe_profiles(model.graph)},
-                 {"points", describe_points(model.graph, plan)},
+                 {"profiles", describe_profiles(model)},
+                 {"points", describe_points(model, plan)},
                  {"plans", Json::array()},
                  {"layers", Json::array()}};
   for (const auto& other : plans) {
@@ -105,8 +135,13 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
                                {"libraries", target.libraries},
                                {"constraints", describe_constraints(*other)}});
   }
-  for (const Step* layer : plan.layers(0))
-    report["layers"].push_back(describe(*layer, plan, device));
+  for (int block = 0; block < plan.end_block(0); ++block) {
+    for (const Step& step : plan.blocks[block].steps) {
+      if (step.kind == Step::Kind::launch) report["layers"].push_back(describe(step, plan, device));
+      if (step.kind == Step::Kind::call)
+        report["layers"].push_back(describe_call(step, plan, device));
+    }
+  }
   // JSON holds only Unicode, so other bytes in a name become U+FFFD.
   return report.dump(-1, ' ', false, Json::error_handler_t::replace);
 }

@@ -31,28 +31,6 @@ std::vector<const Step*> launches(std::span<const Block> blocks) {
   return all;
 }
 
-DimInfo describe(const Dim& dim, const ir::Symbols& symbols) {
-  if (dim.is_constant()) return {"", dim.value(), dim.value(), dim.value()};
-  std::set<int> ids;
-  dim.collect_symbols(ids);
-  bool bounded = std::all_of(ids.begin(), ids.end(),
-                             [&](int id) { return symbols.table[id].upper < Dim::kUnbounded; });
-  return {dim.text([&](int id) { return symbols.name(id); }), std::max<int64_t>(dim.lower(), 0),
-          dim.evaluate(symbols.typical()), bounded ? std::optional(dim.upper()) : std::nullopt};
-}
-
-std::vector<TensorInfo> describe(const ir::Graph& graph, const std::vector<ir::ValueId>& values,
-                                 const std::vector<std::string>& names) {
-  std::vector<TensorInfo> all;
-  for (size_t i = 0; i < values.size(); ++i) {
-    TensorInfo& info = all.emplace_back(TensorInfo{names[i], graph.dtype(values[i]), {}});
-    for (const Dim& dim : graph.shape(values[i])) {
-      info.shape.push_back(describe(dim, *graph.symbols));
-    }
-  }
-  return all;
-}
-
 }  // namespace
 
 std::string Fingerprint::text() const {
@@ -120,6 +98,20 @@ std::vector<int> Plan::append(Plan other) {
   return places;
 }
 
+std::string precision_name(DType dtype) {
+  switch (dtype) {
+    case DType::float64: return "fp64";
+    case DType::float32: return "fp32";
+    case DType::float16: return "fp16";
+    case DType::bfloat16: return "bf16";
+    default: return std::string(dtype_name(dtype));
+  }
+}
+
+std::string tactic_of_call(const Step& call) {
+  return fmt::format("call/{}/{}", call.callee, call.version);
+}
+
 std::vector<int> find_twins(const std::vector<Kernel>& kernels) {
   std::map<std::tuple<std::string_view, uint32_t, std::string_view, std::string>, int> firsts;
   std::vector<int> twins;
@@ -147,14 +139,6 @@ void Model::add_weight(Weight weight) {
   places_.try_emplace({tensor.data(), tensor.dtype(), tensor.shape()},
                       static_cast<int>(weights.size()));
   weights.push_back(std::move(weight));
-}
-
-std::vector<TensorInfo> Model::inputs() const {
-  return describe(graph, graph.inputs, graph.input_names);
-}
-
-std::vector<TensorInfo> Model::outputs() const {
-  return describe(graph, graph.outputs, graph.output_names);
 }
 
 }  // namespace tempra::plan

@@ -151,6 +151,8 @@ struct Model {
 
   std::vector<TensorInfo> inputs() const;
   std::vector<TensorInfo> outputs() const;
+  /// What to add to the message for an unknown input.
+  std::string_view hint_to_feed(const std::string& name) const;
 
   ir::Graph graph;
   ir::Ports ports;
@@ -163,12 +165,18 @@ struct Model {
   std::map<std::tuple<const void*, DType, ir::Ints>, int> places_;
 };
 
+/// "fp32", or for a type that is no float, its own name.
+std::string precision_name(DType dtype);
+/// What reports show for a call in the place of a tactic.
+std::string tactic_of_call(const Step& call);
+
 /// For each kernel, the first that can stand in for it: one with the same tactic and code, whose
 /// region differs at most in its typical sizes.
 std::vector<int> find_twins(const std::vector<Kernel>& kernels);
 
 /// Checks that running the plan stays within its buffers, given kernels that keep to their regions.
 void validate(const Model& model, const Plan& plan);
+void validate_ports(const Model& model);
 
 /// The JSON of `tempra inspect --json`: the first plan in full, as it is on `device`, and the
 /// targets of all.

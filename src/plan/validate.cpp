@@ -21,6 +21,7 @@ class Validator {
       : model_(model), plan_(plan), owner_(plan.values.size(), -1), seen_(plan.blocks.size()) {}
 
   void run() {
+    validate_ports(model_);
     for (const Kernel& kernel : plan_.kernels) {
       regions_.push_back(ir::from_binary(kernel.region));
       expect(!regions_.back().outputs.empty(), "regions with an output");
@@ -118,6 +119,7 @@ class Validator {
         case Step::Kind::bind: check_bind(step); break;
         case Step::Kind::branch: check_branch(step, depth); break;
         case Step::Kind::loop: check_loop(step, depth); break;
+        case Step::Kind::call: break;  // Its function is given the operands' real shapes.
         default: expect(false, "steps of known kinds");
       }
     }

@@ -5,6 +5,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "calls/function.h"
 #include "reference/operators.h"
 
 namespace tempra::reference {
@@ -97,6 +98,7 @@ class Evaluator {
                       .run({inputs.begin() + 1, inputs.end()});
         break;
       case Op::while_: results = loop(node, inputs); break;
+      case Op::call: results = calls::evaluate(graph_, node, inputs, symbols_); break;
       default: return {evaluate_node(node, inputs, graph_.type(node.output()), symbols_)};
     }
     accept(node.outputs, results);

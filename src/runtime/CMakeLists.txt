@@ -1,4 +1,4 @@
 tempra_module(runtime
-  SOURCES arena.cpp context.cpp copier.cpp engine.cpp executor.cpp lanes.cpp pipeline.cpp
+  SOURCES arena.cpp callee.cpp context.cpp copier.cpp engine.cpp executor.cpp lanes.cpp pipeline.cpp
           program.cpp request.cpp segment.cpp weights.cpp worker.cpp
-  USES plan device)
+  USES plan device calls)

@@ -143,23 +143,34 @@ std::vector<LayerTime> Context::profile(const TensorMap& inputs) {
   constexpr int kSamples = 5;
   run(inputs);
   const auto& layers = engine_->program().layers;
-  const Entry& entry = engine_->program().entries[executor_.point()];
+  const plan::Plan& plan = engine_->plan();
   std::vector<LayerTime> rows;
-  for (int i = entry.first_layer; i < entry.end_layer; ++i) {
-    rows.push_back({layers[i]->name, engine_->plan().kernels[layers[i]->kernel].tactic, 0});
+  std::map<const plan::Step*, size_t> places;
+  int point = executor_.point();
+  for (int block = plan.points[point].block; block < plan.end_block(point); ++block) {
+    for (const plan::Step& step : plan.blocks[block].steps) {
+      bool calls = step.kind == plan::Step::Kind::call;
+      if (!calls && step.kind != plan::Step::Kind::launch) continue;
+      places[&step] = rows.size();
+      rows.push_back({step.name, calls ? tactic_of_call(step) : plan.kernels[step.kernel].tactic});
+    }
   }
+  std::vector<double> times;
+  auto stop_timing = [](Executor* executor) { executor->time_calls({}); };
+  std::unique_ptr<Executor, decltype(stop_timing)> timed(&executor_);
+  timed->time_calls([&](const plan::Step& call, double time) { times[places.at(&call)] += time; });
   // A synchronous device is timed in whole runs, where each layer finds the caches as it would.
   // Elsewhere a lone launch would be lost in the cost of starting it.
   bool synchronous = engine_->device().is_synchronous();
   for (int round = 0; round < (synchronous ? kSamples : 1); ++round) {
-    std::vector<double> times(rows.size());
+    times.assign(rows.size(), 0);
     Request request = make_request(*engine_, inputs, nullptr);
     run_and_wait(request, [&](int layer, const Sizes&, const auto& launch) {
       uint32_t flags = engine_->plan().kernels[layers[layer]->kernel].tactic_flags;
       device::Timer timer(executor_.stream(), launch, (flags & TEMPRA_TACTIC_CAPTURABLE) != 0);
       double time = synchronous ? timer.first_time() : timer.sample();
       for (int i = 1; !synchronous && i < kSamples; ++i) time = std::min(time, timer.sample());
-      times[layer - entry.first_layer] += time;
+      times[places.at(layers[layer])] += time;
     });
     for (size_t i = 0; i < rows.size(); ++i) {
       rows[i].time_us = round == 0 ? times[i] : std::min(rows[i].time_us, times[i]);

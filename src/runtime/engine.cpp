@@ -25,6 +25,11 @@ Engine::Engine(std::shared_ptr<const plan::Plan> plan, std::shared_ptr<WeightSto
       threads_(threads),
       program_(model(), validated(model(), *plan_)),
       kernels_(std::move(loaded)) {
+  for (const plan::Block& block : plan_->blocks) {
+    for (const plan::Step& step : block.steps) {
+      if (step.kind == plan::Step::Kind::call) callees_.try_emplace(&step, step, device());
+    }
+  }
   load_kernels();
   load_weights();
 }

@@ -5,6 +5,7 @@
 
 #include "device/device.h"
 #include "plan/plan.h"
+#include "runtime/callee.h"
 #include "runtime/program.h"
 #include "runtime/weights.h"
 
@@ -37,6 +38,7 @@ class Engine {
   const std::vector<WeightStore::Resident>& weights(int layer) const { return weights_[layer]; }
   /// The weights that host steps and outputs need, as they are.
   const std::map<ValueId, WeightStore::Resident>& plain_weights() const { return plain_weights_; }
+  const Callee& callee(const plan::Step& step) const { return callees_.at(&step); }
 
  private:
   void load_kernels();
@@ -47,6 +49,7 @@ class Engine {
   int threads_;
   Program program_;
   Kernels kernels_;
+  std::map<const plan::Step*, Callee> callees_;
   std::vector<std::vector<WeightStore::Resident>> weights_;
   std::map<ValueId, WeightStore::Resident> plain_weights_;
   uint64_t weight_bytes_ = 0;

@@ -84,6 +84,7 @@ int Executor::choose_point(const Request& request) {
 
 void Executor::start(Request& request, const Interceptor& interceptor) {
   try {
+    frame_.growing = false;
     point_ = choose_point(request);
     segments_[engine_.program().entries[point_].first_segment].check(request.sizes);
     bool given = !request.outputs.empty();
@@ -211,6 +212,9 @@ void Executor::run_block(int block, Sizes& sizes, const Interceptor& interceptor
     switch (stage.host->kind) {
       case Kind::bind: run_bind(*stage.host, sizes); break;
       case Kind::branch: run_branch(*stage.host, sizes, interceptor); break;
+      case Kind::call:
+        note_call_ ? time_call(*stage.host, sizes) : run_call(*stage.host, sizes);
+        break;
       default: run_loop(*stage.host, sizes, interceptor);
     }
   }
@@ -254,7 +258,9 @@ void Executor::give(const std::vector<Passed>& passed, const std::vector<ValueId
 // Results stay where the branch made them. Nothing writes there until the branch runs again, in a
 // loop's next trip, and a loop copies what it keeps.
 void Executor::run_branch(const plan::Step& step, Sizes& sizes, const Interceptor& interceptor) {
-  int block = step.blocks[is_true(step.inputs[0], sizes) ? 0 : 1];
+  bool taken =
+      step.count ? step.count->evaluate(sizes.values()) != 0 : is_true(step.inputs[0], sizes);
+  int block = step.blocks[taken ? 0 : 1];
   size_t mark = sizes.mark();
   give(take(std::span(step.inputs).subspan(1), sizes), plan_.blocks[block].inputs, sizes, step);
   run_block(block, sizes, interceptor);
@@ -263,8 +269,9 @@ void Executor::run_branch(const plan::Step& step, Sizes& sizes, const Intercepto
   give(results, step.outputs, sizes, step);
 }
 
+/// `expected` is how many rows there will be, or 0 if that is not known.
 void Executor::append_row(device::Allocation& memory, Passed& rows, const Passed& row,
-                          const plan::Step& step) {
+                          int64_t expected, const plan::Step& step) {
   if (rows.shape.empty()) {
     rows.shape = row.shape;
     rows.shape.insert(rows.shape.begin(), 0);
@@ -275,7 +282,9 @@ void Executor::append_row(device::Allocation& memory, Passed& rows, const Passed
                               shape_text(ir::Ints(rows.shape.begin() + 1, rows.shape.end()))));
   }
   if (rows.bytes + row.bytes > memory.size()) {
-    device::Allocation larger = frame_.allocate(2 * rows.bytes + row.bytes, "buffers");
+    uint64_t size = 2 * rows.bytes + row.bytes;
+    if (expected > 0 && __builtin_mul_overflow(row.bytes, expected, &size)) size = INT64_MAX;
+    device::Allocation larger = frame_.allocate(size, "buffers");
     stream().copy(larger.at(), memory.at(), rows.bytes);
     stream().synchronize();
     memory = std::move(larger);
@@ -296,14 +305,17 @@ void Executor::run_loop(const plan::Step& step, Sizes& sizes, const Interceptor&
   std::vector<Passed> arguments = take(std::span(step.inputs).subspan(1), sizes);
   std::vector<Passed> results(step.outputs.size());
   size_t mark = sizes.mark();
-  bool going = is_true(step.inputs[0], sizes);
-  for (size_t side = 0; going; side ^= 1) {
+  int64_t trips = step.count ? step.count->evaluate(sizes.values()) : 0;
+  bool going = step.count ? trips > 0 : is_true(step.inputs[0], sizes);
+  for (int64_t trip = 0; going; ++trip) {
+    size_t side = trip % 2;
+    frame_.growing = trip > 1;
     give(arguments, body.inputs, sizes, step);
     run_block(step.blocks[0], sizes, interceptor);
     std::vector<Passed> made = take(std::span(body.outputs).subspan(1), sizes);
     for (size_t i = 0; i < made.size(); ++i) {
       if (i >= carried) {
-        append_row(memory.scanned[i], results[i], made[i], step);
+        append_row(memory.scanned[i], results[i], made[i], trips, step);
         continue;
       }
       device::Allocation& next = memory.carried[side][i];
@@ -311,9 +323,10 @@ void Executor::run_loop(const plan::Step& step, Sizes& sizes, const Interceptor&
       stream().copy(next.at(), made[i].place, made[i].bytes);
       arguments[i] = {next.at(), made[i].shape, made[i].bytes};
     }
-    going = is_true(body.outputs[0], sizes);
+    going = step.count ? trip + 1 < trips : is_true(body.outputs[0], sizes);
     sizes.forget_since(mark);
   }
+  frame_.growing = false;
   for (size_t i = 0; i < results.size(); ++i) {
     if (i < carried) {
       results[i] = arguments[i];

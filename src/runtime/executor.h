@@ -25,6 +25,10 @@ class Executor {
 
   /// Starts the run, and makes its outputs if it has none. After a failure no work is in flight.
   void start(Request& request, const Interceptor& interceptor = {});
+  /// Until it is set again, each call step waits for the device, and gives this its microseconds.
+  void time_calls(std::function<void(const plan::Step&, double)> note) {
+    note_call_ = std::move(note);
+  }
   /// The point that the last run took.
   int point() const { return point_; }
   /// Waits, and gives a value as it is now.
@@ -57,7 +61,9 @@ class Executor {
   void run_bind(const plan::Step& step, Sizes& sizes);
   void run_branch(const plan::Step& step, Sizes& sizes, const Interceptor& interceptor);
   void run_loop(const plan::Step& step, Sizes& sizes, const Interceptor& interceptor);
-  void append_row(device::Allocation& memory, Passed& rows, const Passed& row,
+  void time_call(const plan::Step& step, Sizes& sizes);
+  void run_call(const plan::Step& step, Sizes& sizes);
+  void append_row(device::Allocation& memory, Passed& rows, const Passed& row, int64_t expected,
                   const plan::Step& step);
   bool is_true(ValueId condition, const Sizes& sizes);
   std::vector<Passed> take(std::span<const ValueId> values, const Sizes& sizes);
@@ -70,6 +76,7 @@ class Executor {
   std::deque<SegmentRunner> segments_;
   std::optional<uint64_t> reserved_;
   int point_ = 0;
+  std::function<void(const plan::Step&, double)> note_call_;
   std::map<int, LoopMemory> loops_;  // By their bodies' places within a point, so points share.
   std::vector<bool> delivered_;      // For each output, whether a layer writes it in place.
 };

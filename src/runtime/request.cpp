@@ -18,8 +18,8 @@ std::vector<Tensor> collect(const Engine& engine, const TensorMap& given, std::s
   if (!complete || given.size() != names.size()) {
     for (const auto& [name, tensor] : given) {
       if (std::find(names.begin(), names.end(), name) != names.end()) continue;
-      fail(ErrorCode::invalid_argument, "the model has no {0} {1}; its {0}s are {2}", role,
-           quote(name), all_names());
+      fail(ErrorCode::invalid_argument, "the model has no {0} {1}; its {0}s are {2}{3}", role,
+           quote(name), all_names(), role == "input" ? engine.model().hint_to_feed(name) : "");
     }
   }
   std::vector<Tensor> tensors;
@@ -35,6 +35,9 @@ std::vector<Tensor> collect(const Engine& engine, const TensorMap& given, std::s
       fail(ErrorCode::invalid_argument, "{} {}: expected {}, found {}", role, quote(names[i]),
            expected, what);
     };
+    if (tensor.kind() != Tensor::Kind::array) {
+      refuse("a tensor", tensor.kind() == Tensor::Kind::none ? "nothing" : "a sequence");
+    }
     DType dtype = engine.model().graph.dtype(values[i]);
     if (tensor.dtype() != dtype) refuse(dtype_name(dtype), dtype_name(tensor.dtype()));
     if (!tensor.device().is_host() && tensor.device() != engine.device().id()) {

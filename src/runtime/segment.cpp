@@ -58,7 +58,12 @@ void Frame::grow(device::Allocation& memory, uint64_t size, std::string_view pur
   if (size <= memory.size()) return;
   if (memory.size() > 0) stream.synchronize();
   memory = {};
-  memory = allocate(size, purpose);
+  try {
+    memory = allocate(growing ? size + size / 2 : size, purpose);
+  } catch (const Error& error) {
+    if (!growing || error.code() != ErrorCode::out_of_memory) throw;
+    memory = allocate(size, purpose);
+  }
 }
 
 tempra_buffer Frame::own(ValueId value, uint64_t size) {

@@ -32,6 +32,8 @@ class Frame {
   device::Allocation arena;
   /// The values whose place is a tensor of the caller's, for this run.
   std::vector<bool> bound;
+  /// Whether a loop is under way, where what grows is likely to grow again and gets room to spare.
+  bool growing = false;
   /// The sizes that each segment has a state for, the latest first. Points share one bound on it.
   using Recent = std::list<std::pair<SegmentRunner*, ir::Ints>>;
   Recent recent;

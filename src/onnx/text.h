@@ -1,0 +1,20 @@
+// Strings in the operators that are written for numbers.
+#pragma once
+
+#include <optional>
+
+#include "onnx/call.h"
+#include "onnx/compound.h"
+
+namespace tempra::onnx {
+
+Value text_constant(FoldingBuilder& builder, const Tensor& strings);
+/// The codes of each, padded to one width of at least 1.
+Values codes_of_one_width(const Values& texts);
+/// The type of codes for strings of this shape, whose width a call will give.
+ir::Type text_type(FoldingBuilder& builder, const Shape& shape);
+
+/// The node's results where it is such an operator and takes or gives strings; else nothing.
+std::optional<Values> lower_on_text(Call& c);
+
+}  // namespace tempra::onnx
