@@ -19,6 +19,7 @@ std::span<const Lowering> elimination_operators();
 std::span<const Lowering> product_operators();
 std::span<const Lowering> attention_operators();
 std::span<const Lowering> loss_operators();
+std::span<const Lowering> recurrent_operators();
 std::span<const Lowering> quantized_operators();
 std::span<const Lowering> packed_operators();
 std::span<const Lowering> fused_operators();
@@ -44,6 +45,7 @@ std::span<const Family> families() {
       {"Products", elimination_operators},
       {"Attention", attention_operators},
       {"Losses", loss_operators},
+      {"Recurrent", recurrent_operators},
       {"Quantization", quantized_operators},
       {"Quantization", packed_operators},
       {"Fused", fused_operators},
