@@ -184,6 +184,7 @@ ValueProto parse_type(std::string_view bytes) try {
 }
 
 std::optional<Tensor> read_strings(std::string_view encoded) try {
+  if (is_sparse_tensor(encoded)) return std::nullopt;
   std::vector<int64_t> shape;
   std::vector<std::string_view> strings;
   bool has_strings = false;

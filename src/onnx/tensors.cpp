@@ -121,15 +121,8 @@ struct SparseProto {
   std::vector<int64_t> shape;
 };
 
-/// Nothing for a TensorProto, which is told by its field 2: there a number, and here a message.
 std::optional<SparseProto> parse_sparse(std::string_view bytes) try {
-  bool has_values = false;
-  for (protozero::pbf_reader field(bytes.data(), bytes.size()); field.next(); field.skip()) {
-    bool is_message = field.wire_type() == protozero::pbf_wire_type::length_delimited;
-    if (field.tag() == 2 && !is_message) return std::nullopt;
-    has_values = has_values || (field.tag() == 1 && is_message);
-  }
-  if (!has_values) return std::nullopt;
+  if (!is_sparse_tensor(bytes)) return std::nullopt;
   SparseProto sparse;
   for (Fields field(bytes); field.next();) {
     if (field.number() == 1) sparse.values = field.bytes();

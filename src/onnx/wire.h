@@ -58,4 +58,16 @@ class Fields {
   bool unread_ = false;
 };
 
+/// Tells a SparseTensorProto, whose fields 1 and 2 are messages, from a TensorProto, whose field 2
+/// is a number.
+inline bool is_sparse_tensor(std::string_view bytes) {
+  bool has_values = false;
+  for (protozero::pbf_reader field(bytes.data(), bytes.size()); field.next(); field.skip()) {
+    bool is_message = field.wire_type() == protozero::pbf_wire_type::length_delimited;
+    if (field.tag() == 2 && !is_message) return false;
+    has_values = has_values || (field.tag() == 1 && is_message);
+  }
+  return has_values;
+}
+
 }  // namespace tempra::onnx
