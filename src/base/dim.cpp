@@ -155,16 +155,19 @@ struct Dim::Algebra {
     return result;
   }
 
-  /// Proves `d >= 0` from its bounds, trying the two sides of a minimum or maximum in turn.
-  static bool non_negative(const Dim& d, int depth) {
+  /// Proves `d >= 0` from its bounds, trying the two sides of a minimum or maximum in turn. The
+  /// search grows as a power of the number of terms, so it ends once it has seen `budget` of them.
+  static bool non_negative(const Dim& d, int depth, int64_t& budget) {
+    budget -= std::ssize(terms(d));
     if (d.lower() >= 0) return true;
     if (depth == 0 || d.upper() < 0) return false;
     for (const Term& term : terms(d)) {
+      if (budget < 0) break;
       const Atom& atom = term.factors[0];
       if (term.factors.size() != 1 || atom.kind == Atom::symbol) continue;
       Dim rest = d - collect({term});
       auto holds = [&](const Dim& x) {
-        return non_negative(rest + x * term.coefficient, depth - 1);
+        return non_negative(rest + x * term.coefficient, depth - 1, budget);
       };
       if (atom.kind == Atom::floor_div) {
         // floor_div(a, b) is at most a, for a natural a and a positive b.
@@ -404,7 +407,8 @@ bool provably_le(const Dim& a, const Dim& b) {
   if (a.upper() <= b.lower()) return true;
   // Exporters write "to the end" as int64's limits, which no difference can hold.
   if (a.lower() > b.upper() || a.constant_ == kMax || b.constant_ == kMin) return false;
-  return Dim::Algebra::non_negative(b - a, 4);
+  int64_t budget = 1000;
+  return Dim::Algebra::non_negative(b - a, 4, budget);
 }
 
 Dim min(const Dim& a, const Dim& b) { return Dim::Algebra::extreme(Dim::Atom::min, a, b); }
