@@ -63,9 +63,12 @@ Window weights_window(Call& c) {
   return {c, sizes};
 }
 
-Value convolve(Call& c, Value x, Value w, const ir::Sliding& sliding, int64_t groups) {
+Value convolve(Value x, Value w, const ir::Sliding& sliding, int64_t groups) {
   x = x.expect(Shape{x.dim(0), w.dim(1) * groups} + x.dims(2, x.rank()));
-  Value y = checked(x.with(c.builder.conv(x.id, w.id, sliding, groups)));
+  return checked(x.with(x.builder->conv(x.id, w.id, sliding, groups)));
+}
+
+Value with_bias(Call& c, Value y) {
   if (!c.has(2)) return y;
   return y + c[2].expect({y.dim(1)}).reshape(Shape{y.dim(1)} + Shape(y.rank() - 2, 1));
 }
@@ -73,7 +76,7 @@ Value convolve(Call& c, Value x, Value w, const ir::Sliding& sliding, int64_t gr
 Results conv(Call& c) {
   Window window = weights_window(c);
   window.fit(c[0]);
-  return convolve(c, c[0], c[1], window, c.integer("group", 1));
+  return with_bias(c, convolve(c[0], c[1], window, c.integer("group", 1)));
 }
 
 /// Puts `stride - 1` zeros after each element along an axis.
@@ -84,18 +87,32 @@ Value spread_out(Value x, int64_t axis, int64_t stride) {
   return x.pad(x.like(0), {0, 0, 0}, {0, stride - 1, 0}).reshape(shape);
 }
 
-/// A plain convolution of the spread-out input with the flipped weights.
+/// Zeros after the elements along an axis. Weights stay constant, which a pad would not leave them.
+Value extended(Value w, int64_t axis, const Dim& size) {
+  Shape shape = w.shape();
+  shape[axis] = size - w.dim(axis);
+  if (shape[axis] == 0) return w;
+  if (w.builder->graph().constant(w.id) == nullptr)
+    return concat({w, w.like(0).broadcast(shape)}, axis);
+  Tensor zeros(w.dtype(), evaluate(shape));
+  std::fill_n(zeros.data<char>(), zeros.byte_size(), 0);
+  return concat({w, w.with(w.builder->constant(zeros))}, axis);
+}
+
+/// Results that lie a stride apart use the same taps. So each such phase is a further channel of a
+/// plain convolution, and the phases are then interleaved.
 Results conv_transpose(Call& c) {
   Value x = c[0];
   Value w = c[1];
   Window window = weights_window(c);
-  size_t count = window.sizes.size();
+  int64_t count = std::ssize(window.sizes);
   Ints extra = c.ints("output_padding", Ints(count, 0));
   Ints wanted = c.ints("output_shape", Ints());
-  Shape before(x.rank(), 0);
-  Shape after(x.rank(), 0);
-  for (size_t i = 0; i < count; ++i) {
-    auto axis = static_cast<int64_t>(i) + 2;
+  ir::Sliding plain{Ints(count, 1), window.dilations, Shape(count, 0), Shape(count, 0)};
+  Shape before(x.rank(), 0), after(x.rank(), 0), starts(x.rank(), 0);
+  Shape sizes, taps, split, interleaved;
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t axis = i + 2;
     int64_t stride = window.strides[i];
     Dim full = (x.dim(axis) - 1) * stride + window.reach(i) + extra.at(i);
     if (!wanted.empty()) {
@@ -104,19 +121,43 @@ Results conv_transpose(Call& c) {
     } else if (window.auto_pad >= kSameUpper) {
       window.share_padding(i, full - x.dim(axis) * stride);
     }
-    before[axis] = window.reach(i) - 1 - window.before[i];
-    after[axis] = window.reach(i) - stride - window.after[i] + extra[i];
-    x = spread_out(x, axis, stride);
-    w = w.flip(axis);
+    if (stride > 1 && plain.dilations[i] > 1) {
+      w = spread_out(w, axis, std::exchange(plain.dilations[i], 1))
+              .narrow(axis, 0, window.reach(i));
+    }
+    taps.push_back(ceil_div(w.dim(axis), stride));
+    w = extended(w, axis, taps[i] * stride);
+    split.insert(split.end(), {taps[i], stride});
+    Dim first = floor_div(window.before[i], stride);
+    Dim end = ceil_div(full - window.after[i], stride);
+    before[axis] = (taps[i] - 1) * plain.dilations[i] - first;
+    after[axis] = end - x.dim(axis);
+    starts[axis] = window.before[i] - first * stride;
+    sizes.push_back(full - window.before[i] - window.after[i]);
+    interleaved.push_back((end - first) * stride);
   }
+  require_sizes(c.builder, sizes, "the padding crops more than there is");
   int64_t groups = c.integer("group", 1);
   expect(groups > 0 && w.dim(0).divisible_by(groups), "channels that the groups divide");
   Dim width = floor_div(w.dim(0), groups);
-  w = w.reshape(Shape{groups, width, w.dim(1)} + window.sizes)
-          .move_axis(1, 2)
-          .reshape(Shape{w.dim(1) * groups, width} + window.sizes);
-  ir::Sliding dense{Ints(count, 1), window.dilations, Shape(count, 0), Shape(count, 0)};
-  return convolve(c, x.pad(x.like(0), before, after), w, dense, groups);
+  Shape planes = {x.dim(0), w.dim(1) * groups};
+  Shape phases = to_shape(window.strides);
+
+  // The weights go from [group, in, out, (tap, phase)...] to [group, out, phase..., in, tap...].
+  w = w.reshape(Shape{groups, width, w.dim(1)} + split);
+  Ints weight_order = {0, 2, 1};
+  Ints result_order = {0, 1};
+  for (int64_t i = 0; i < count; ++i) {
+    w = w.flip(3 + 2 * i);
+    weight_order.insert(weight_order.begin() + 2 + i, 4 + 2 * i);
+    weight_order.push_back(3 + 2 * i);
+    result_order.insert(result_order.end(), {2 + count + i, 2 + i});
+  }
+  w = w.transpose(weight_order).reshape(Shape{planes[1] * product(phases), width} + taps);
+  Value y = convolve(x.pad(x.like(0), before, after), w, plain, groups);
+  y = y.reshape(planes + phases + y.dims(2, y.rank())).transpose(result_order);
+  y = with_bias(c, y.reshape(planes + interleaved));
+  return y.with(c.builder.slice(y.id, starts, Ints(y.rank(), 1), planes + sizes));
 }
 
 /// A pool's window, and the same with the further padding that ceil_mode implies.

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from one_node import Node, Weight
+from onnx.reference import ReferenceEvaluator
 from oracle import Oracle
 from small_models import random
 
@@ -54,7 +55,12 @@ def test_every_way_to_resize(method, transform):
     ):
         for free in [], range(4):
             options = {"coordinate_transformation_mode": transform, "free": free, **method}
-            Node("Resize", IMAGE, *target, **options).check("cpu")
+            case = Node("Resize", IMAGE, *target, **options)
+            if (transform, method.get("nearest_mode")) != ("half_pixel_symmetric", "floor"):
+                case.check("cpu")
+            else:  # ONNX Runtime's rounding puts the centre of 7 pixels just below 3.
+                (expected,) = ReferenceEvaluator(case.model).run(None, case.feed)
+                np.testing.assert_array_equal(case.run("cpu")["y0"], expected)
 
 
 RESIZES = {
@@ -189,6 +195,21 @@ CASES = {
         "MaxUnpool",
         [random(1, 2, 2, 2), np.arange(8).reshape(1, 2, 2, 2) * 7, [1, 2, 5, 5]],
         {"kernel_shape": [2, 2], "strides": [2, 2]},
+    ),
+    "transposed": (
+        "ConvTranspose",
+        [IMAGE, Weight(random(5, 3, 4, 3)), random(3)],
+        {"strides": [2, 2], "pads": [1, 3, 1, 0], "output_padding": [0, 1], "free": [0, -1]},
+    ),
+    "transposed with gaps": (
+        "ConvTranspose",
+        [IMAGE, random(5, 2, 2, 3)],
+        {"strides": [3, 2], "dilations": [1, 3], "group": 5},
+    ),
+    "transposed to a shape": (
+        "ConvTranspose",
+        [random(1, 4, 9), Weight(random(4, 2, 16))],
+        {"strides": [8], "output_shape": [73], "auto_pad": "SAME_UPPER"},
     ),
     "norm": ("GlobalLpPool", [IMAGE], {"p": 3, "opset": 17}),
     "crop and pad": ("CenterCropPad", [IMAGE, [3, 12]], {"axes": [-1, 2], "free": [0, -1]}),
