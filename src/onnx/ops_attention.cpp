@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "onnx/call.h"
+#include "onnx/control.h"
 #include "onnx/scope.h"
 
 namespace tempra::onnx {
@@ -130,13 +131,56 @@ Results flex_attention(Call& c) {
            "a modifier with one input and one output");
     Scope scope(c.scope, graph);
     scope.define(graph.inputs[0].name, x);
-    return scope.run()[0].expect(x.shape());
+    return stored(scope.run()[0]).expect(x.shape());
   };
   double scale = c.find("scale") != nullptr ? c.real("scale", 1) : usual_scale(q);
   Value scores = grouped_product(q.wide(), k.wide().move_axis(2, 3)) * scale;
   scores = modified("score_mod", scores.cast(precision));
   Value weights = modified("prob_mod", scores.with(c.builder.softmax(scores.id)));
   return grouped_product(weights.cast(v.wide().dtype()), v.wide()).cast(q.dtype());
+}
+
+/// A loop over the tokens, which carries a matrix from keys to values for each key head.
+Results linear_attention(Call& c) {
+  enum { kQuery, kKey, kValue, kState, kDecay, kRate };
+  c.accept("chunk_size");
+  size_t rule = c.choice("update_rule", {"gated_delta", "gated", "delta", "linear"});
+  bool gated = rule < 2;
+  bool delta = rule % 2 == 0;
+  expect(c.has(kDecay) == gated, "a decay for the gated rules, and for no other");
+  expect(c.has(kRate) == delta, "a beta for the delta rules, and for no other");
+  int64_t heads = c.integer("q_num_heads");
+  int64_t groups = c.integer("kv_num_heads");
+  expect(groups > 0 && heads % groups == 0, "key heads that divide the query heads");
+  auto by_head = [&](size_t input, int64_t count) {
+    expect(c[input].rank() == 3, "inputs of rank 3");
+    Value x = c[input].expect(c[kQuery].dims(0, 2) + Shape{c[input].dim(2)});
+    return split_heads(x.wide(), count);
+  };
+  Value q = by_head(kQuery, heads);
+  Value k = by_head(kKey, groups);
+  Value v = by_head(kValue, groups);
+  fit_to_queries(q, k, v);
+  Shape matrices = {q.dim(0), groups, k.dim(3), v.dim(3)};
+  Value state =
+      c.has(kState) ? c[kState].expect(matrices).cast(q.dtype()) : q.like(0).broadcast(matrices);
+  Values series = {q, k, v};
+  if (gated) series.push_back(by_head(kDecay, groups).map(Opcode::exp).broadcast(k.shape()));
+  if (delta) series.push_back(by_head(kRate, 1).transpose({0, 3, 2, 1}).broadcast(v.shape()));
+
+  auto step = [&](Value trip, const Values& carried, const Values& all) -> Values {
+    auto row = [&](Value x) { return x.gather(trip.reshape({1}), 2); };
+    Value memory = gated ? carried[0] * row(all[3]).move_axis(2, 3) : carried[0];
+    Value key = row(all[1]);
+    Value written = row(all[2]);
+    if (delta) written = (written - matmul(key, memory)) * row(all.back());
+    memory = memory + key.move_axis(2, 3) * written;
+    return {memory, grouped_product(row(all[0]), memory)};
+  };
+  Values results = repeat(q.dim(2), {state}, series, step);
+  double scale = c.real("scale", 0) != 0 ? c.real("scale", 0) : usual_scale(q);
+  Value y = results[1].reshape({q.dim(2), q.dim(0), v.dim(3) * heads}).move_axis(0, 1) * scale;
+  return {y.cast(c[kQuery].dtype()), results[0].cast(c[c.has(kState) ? kState : kQuery].dtype())};
 }
 
 Results rotary_embedding(Call& c) {
@@ -189,6 +233,7 @@ constexpr Lowering kOperators[] = {
     {"ai.onnx.preview.FlexAttention", flex_attention},
     {"Attention", attention},
     {"CausalConvWithState", causal_conv},
+    {"LinearAttention", linear_attention},
     {"RotaryEmbedding", rotary_embedding},
 };
 

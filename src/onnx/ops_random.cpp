@@ -29,19 +29,17 @@ Value mix(Value x) {
 }
 
 /// 64 random bits for each element. With a seed they depend on it and the run's number alone.
-Value draw_bits(Call& c, const Shape& shape, std::optional<double> seed) {
+Value draw_bits(Call& c, const Shape& shape, double seed) {
   Value state = c.scope.random_state();
   Value key = state.narrow(0, 0, 1).reshape({}) * word(state, kStep);
-  Value stream = seed ? mix(word(state, std::bit_cast<uint64_t>(*seed)))
-                      : state.narrow(0, 1, 1).reshape({}) +
-                            mix(word(state, ++c.scope.session().draws * kStep));
+  Value stream = c.find("seed") ? mix(word(state, std::bit_cast<uint64_t>(seed)))
+                                : state.narrow(0, 1, 1).reshape({}) +
+                                      mix(word(state, ++c.scope.session().draws * kStep));
   Value index = c.value(c.builder.iota({product(shape)}, 0)).reshape(shape).cast(DType::uint64);
   return mix(mix(key + stream) + (index + 1) * word(state, kStep));
 }
 
-Value draw_bits(Call& c, const Shape& shape) {
-  return draw_bits(c, shape, c.find("seed") ? std::optional(c.real("seed", 0)) : std::nullopt);
-}
+Value draw_bits(Call& c, const Shape& shape) { return draw_bits(c, shape, c.real("seed", 0)); }
 
 DType working_type(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
 
@@ -110,7 +108,7 @@ Results dropout(Call& c) {
   Value training = c.has(2) ? c[2].reshape({}) : yes.like(!c.flag("is_test", true));
   Value ratio = c.value(c.builder.scalar(DType::float32, c.real("ratio", 0.5)));
   if (c.has(1)) ratio = c[1].reshape({}).wide();
-  auto seed = c.find("seed") ? std::optional<double>(c.integer("seed")) : std::nullopt;
+  auto seed = static_cast<double>(c.integer("seed", 0));
   DType mask = c.opset < 10 ? x.dtype() : DType::boolean;
   const ir::Graph& graph = c.builder.graph();
   if (graph.scalar(training.id) == 0 || graph.scalar(ratio.id) == 0) {

@@ -36,18 +36,14 @@ Value quantize(Value x, Value scale, const Optional& zero, DType otherwise) {
   return quantize_steps(x / scale, zero, zero ? zero->dtype() : otherwise);
 }
 
-Quantized quantize_dynamically(Value x, const Ints& axes) {
+Quantized quantize_dynamically(Value x) {
+  Ints axes = axes_between(0, x.rank());
   x = x.wide();
   Value low = minimum(x.reduce(Reduction::min, axes), 0);
   Value span = maximum(x.reduce(Reduction::max, axes), 0) - low;
   Value scale = where(map(Opcode::equal, {span, 0}), 1, span / 255);
   Value zero = quantize_steps(0 - low / scale, {}, DType::uint8);
-  return {quantize(x, scale, zero, DType::uint8), scale, zero};
-}
-
-Quantized quantize_dynamically(Value x) {
-  Quantized y = quantize_dynamically(x, axes_between(0, x.rank()));
-  return {y.data, y.scale.reshape({}), y.zero.reshape({})};
+  return {quantize(x, scale, zero, DType::uint8), scale.reshape({}), zero.reshape({})};
 }
 
 Value centered(Value x, const Optional& zero) {

@@ -30,9 +30,7 @@ struct Quantized {
   Value zero;
 };
 
-/// As uint8, over the range of the elements along `axes` and of 0. The axes stay, with size 1.
-Quantized quantize_dynamically(Value x, const Ints& axes);
-/// The same over all elements, with a scalar scale and zero point.
+/// As uint8, with one scale and zero point that span the elements and 0.
 Quantized quantize_dynamically(Value x);
 
 /// x - zero, as int32, or as float32 for the small floats. A product of these is exact.

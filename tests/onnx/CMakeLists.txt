@@ -1,5 +1,8 @@
-tempra_test(onnx SOURCES conformance_test.cpp import_test.cpp LIBRARIES tempra_onnx tempra_passes)
+tempra_test(onnx SOURCES conformance_test.cpp import_test.cpp operator_table_test.cpp
+  LIBRARIES tempra_onnx tempra_passes)
 target_include_directories(test_onnx SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
+set_source_files_properties(operator_table_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS OPERATORS_PAGE="${PROJECT_SOURCE_DIR}/docs/operators.md")
 
 # ONNX's own tests come as files in its Python package. Without them, that test is skipped.
 if(NOT Python_EXECUTABLE AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)

@@ -1,10 +1,11 @@
 // The importer, the passes and the reference evaluator, on the tests that ONNX publishes. Each one
-// must pass or be refused as unsupported.
+// must pass or be refused as unsupported. Those that need ports are left to test_node_tests.py.
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <filesystem>
 #include <protozero/pbf_writer.hpp>
+#include <set>
 
 #include "base/dtype.h"
 #include "base/error.h"
@@ -92,25 +93,32 @@ std::string run(const fs::path& test, bool fix_lists) try {
   return error.what();
 }
 
+/// These expect another answer. test_node_tests.py says why, and checks that they still do.
+const std::set<std::string> kDisputed = {
+    "test_dft_inverse",
+    "test_dft_inverse_opset19",
+    "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+};
+
 void run_suite(std::string_view name, int fewest_passes) {
   fs::path folder = fs::path(ONNX_TEST_DATA) / name;
   if (!fs::exists(folder)) GTEST_SKIP() << "the onnx package's test files are not installed";
   int total = 0;
-  int as_given = 0;
-  int either_way = 0;
+  int passes = 0;
   for (const auto& test : fs::directory_iterator(folder)) {
     SCOPED_TRACE(test.path().filename().string());
-    bool passes = run(test, false).empty();
-    std::string refusal = run(test, true);
     ++total;
-    as_given += passes;
-    either_way += passes || refusal.empty();
+    if (kDisputed.contains(test.path().filename())) continue;
+    bool as_given = run(test, false).empty();
+    passes += run(test, true).empty() && as_given;
   }
-  fmt::print("{} of {} run as given, and {} with constant lists\n", as_given, total, either_way);
-  EXPECT_GE(either_way, fewest_passes);
+  fmt::print("{} of {} run, both as given and with constant lists\n", passes, total);
+  EXPECT_GE(passes, fewest_passes);
 }
 
-TEST(Conformance, NodeTests) { run_suite("node", 1158); }
+TEST(Conformance, NodeTests) { run_suite("node", 1673); }
 TEST(Conformance, PyTorchModules) { run_suite("pytorch-converted", 78); }
 TEST(Conformance, PyTorchOperators) { run_suite("pytorch-operator", 30); }
 

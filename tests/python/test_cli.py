@@ -15,6 +15,7 @@ import pytest
 import small_models
 from oracle import Oracle
 from small_models import random
+from text_models import parse
 
 import tempra
 
@@ -235,3 +236,21 @@ def test_a_terminal_shows_progress_and_ctrl_c_cancels():
     os.close(terminal)
     assert process.returncode == 1
     assert sorted(os.listdir()) == ["mlp.onnx", "x.npy"]
+
+
+def test_sequences_strings_and_fed_initializers():
+    graph = """(seq(float[n]) s, string[2] t, float[1] w = {1}) => (seq(float[]) u, string[2] v) {
+        u = SequenceInsert(s, w)
+        v = StringConcat(t, t)
+    }"""
+    onnx.save(parse(graph), "m.onnx")
+    for name, array in {"a": random(2), "b": random(3), "w": random(1), "t": ["é", ""]}.items():
+        np.save(name, array)
+    cli("build m.onnx -o m.tempra --device cpu --feed w")
+    for more, last in [("", [1]), ("-i w=w.npy", random(1))]:
+        cli(f"run m.tempra --item s=a.npy --item s=b.npy -i t=t.npy -o out.npz {more}")
+        found = {name: array.tolist() for name, array in np.load("out.npz").items()}
+        items = {"u/0": list(random(2)), "u/1": list(random(3)), "u/2": list(last)}
+        assert found == items | {"v": ["éé", ""]}
+    assert json.loads(cli("inspect m.tempra --json").stdout)["inputs"][0]["sequence"]
+    assert "expected a sequence" in cli("run m.tempra -i s=a.npy -i t=t.npy -o o", status=1).stderr

@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 from one_node import Node, Weight, integers, kind, normal
+from onnx import TensorProto, helper
+from oracle import Oracle
+from small_models import INT64, model, node, value
 
 import tempra
 
@@ -214,3 +217,41 @@ def test_a_length_outside_the_cache_fails_the_run(ends, target):
 def test_refusals(case, words):
     with pytest.raises(tempra.UnsupportedError, match=words):
         tempra.build(case.model, device="cpu")
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 5e-3)])
+def test_one_engine_takes_a_prompt_and_then_tokens(dtype, tolerance, target):
+    """As generators export it: the lengths come from the mask, and every size is dynamic."""
+    real = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    inputs = ["x", "", "", "k", "v", "last", "total", "cos", "sin"]
+    options = {"num_heads": 6, "kv_num_heads": 3, "do_rotary": 1, "domain": "com.microsoft"}
+    graph = model(
+        [
+            node("ReduceSum", ["mask", "axes"], ["count"]),
+            node("Sub", ["count", "one"], ["place"]),
+            node("Cast", ["place"], ["last"], to=TensorProto.INT32),
+            node("Shape", ["mask"], ["shape"]),
+            node("Gather", ["shape", "one"], ["size"]),
+            node("Cast", ["size"], ["total"], to=TensorProto.INT32),
+            node("GroupQueryAttention", inputs, ["y", "next_k", "next_v"], **options),
+        ],
+        [
+            value("x", real, ["batch", "length", 192]),
+            value("mask", INT64, ["batch", "total"]),
+            *(value(name, real, ["batch", 3, "past", 16]) for name in "kv"),
+        ],
+        [value(name, real, None) for name in ["y", "next_k", "next_v"]],
+        axes=[1],
+        one=1,
+        cos=np.cos(ANGLES).astype(dtype),
+        sin=np.sin(ANGLES).astype(dtype),
+    )
+    graph.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    engine, oracle = tempra.build(graph, device=target), Oracle(graph)
+    k = v = np.zeros((1, 3, 0, 16), dtype)
+    for length in [19, 1, 1, 4, 1]:
+        mask = np.ones((1, k.shape[2] + length), np.int64)
+        feed = {"x": normal(1, length, 192).astype(dtype), "mask": mask, "k": k, "v": v}
+        outputs = engine.run(feed)
+        oracle.check(feed, outputs, tolerance)
+        k, v = outputs["next_k"], outputs["next_v"]

@@ -22,8 +22,12 @@ EXCEPTIONS = [
     ("training_dropout", "AssertionError", "it expects the draws of NumPy's generator"),
     ("training_dropout_default*", "AssertionError", "it expects the draws of NumPy's generator"),
     ("training_dropout_mask", "AssertionError", "it expects the draws of NumPy's generator"),
+    ("dft_inverse", "AssertionError", "where the result is 0, it expects NumPy's rounding error"),
+    ("dft_inverse_opset19", "AssertionError", "the same"),
+    ("resize_downsample_scales_*_align_corners", "AssertionError", "it has a fractional length"),
+    ("maxunpool_export_with_output_shape", "AssertionError", "its indices fit another shape"),
 ]
-FEWEST_WHOLLY_ON_THE_DEVICE = 1700
+FEWEST_WHOLLY_ON_THE_DEVICE = {"cpu": 1700, "cuda": 1650}  # Strings are on the host.
 
 
 def expected_error(test):
@@ -53,4 +57,4 @@ def test_all_but_the_listed_node_tests_pass(device, monkeypatch, request):
     on_device = sum(wholly for _, wholly in results)
     print(f"{passes} of {len(tests)} pass on {device}, {on_device} with every layer there")
     assert not surprises, "\n".join(surprises)
-    assert device == "opencl" or on_device >= FEWEST_WHOLLY_ON_THE_DEVICE
+    assert device == "opencl" or on_device >= FEWEST_WHOLLY_ON_THE_DEVICE[device]

@@ -186,6 +186,51 @@ TEST_F(Graphs, ASeenShapeIsOneReplay) {
   EXPECT_EQ(replays_and_launches(), std::pair(0, 4));
 }
 
+TEST_F(Graphs, SizesInRotationAreOneReplayEach) {
+  Built built = build(kChain);
+  Context context(built.engine);
+  std::vector<std::pair<TensorMap, TensorMap>> runs;
+  for (int64_t rows : {7, 200, 1, 33, 90}) {
+    runs.push_back({{{"in0", on_device(inputs_for(built, {rows})["in0"])}},
+                    {{"out0", on_device(Tensor(DType::float32, {rows, 16}))}}});
+  }
+  for (int round = 0; round < 4; ++round) {
+    reset_counts();
+    for (const auto& [inputs, outputs] : runs) context.wait(context.enqueue(inputs, outputs));
+    if (round > 0) {
+      EXPECT_EQ(fake.counts.compiles + fake.counts.prepares + fake.counts.allocations, 0);
+    }
+  }
+  EXPECT_EQ(replays_and_launches(), std::pair(5, 0));
+  EXPECT_EQ(fake.counts.captures, 0);
+  for (const auto& [inputs, outputs] : runs) expect_right(built, inputs, outputs);
+}
+
+TEST_F(Graphs, ALoopsTripsNeitherCompileNorAllocate) {
+  Built built = build(R"(symbol s0 0 2 9999 graph(%n: int64[], %x: float32[3]) {
+    %zero = constant() value=int64[]{0}  %go = less(%zero, %n)
+    %i, %y, %rows = while(%go, %zero, %x, %n) carried=2 body=graph(
+        %j: int64[], %v: float32[3], %limit: int64[]) {
+      %one = constant() value=int64[]{1}  %next = add(%j, %one)  %more = less(%next, %limit)
+      %t = tanh(%v)  %seen = neg(%v)
+      return %more, %next, %t, %seen
+    } : int64[], float32[3], float32[s0,3]
+    return %y, %rows })");
+  Context context(built.engine);
+  device::Allocator& allocator = built.engine->device().allocator();
+  TensorMap inputs = inputs_for(built);
+  inputs["in0"] = integers({1000}, {});
+  // The scanned rows double their room as they grow. The second run captures what ran only once.
+  for (uint64_t most : {30, 1, 0}) {
+    reset_counts();
+    uint64_t before = allocator.statistics().count;
+    expect_right(built, inputs, context.run(inputs));
+    EXPECT_LE(allocator.statistics().count - before, most);
+    EXPECT_LE(fake.counts.prepares + fake.counts.captures, most);
+    EXPECT_EQ(fake.counts.compiles, 0);
+  }
+}
+
 TEST_F(Graphs, ALayerThatCannotBeCapturedSplitsThem) {
   fake.offer = [](const ir::Graph& region) {
     bool plain = region.nodes[0].op == ir::Op::softmax;
