@@ -11,6 +11,7 @@ PEERS = {
     "gpu": {"eager": "Eager graph", "compile": "`torch.compile`"},
     "cpu": {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"},
 }
+PEERS["decode"] = PEERS["gpu"]
 # Measured fp16 TFLOP/s, and TB/s from memory.
 PEAKS = {"NVIDIA H100 80GB HBM3": (798.0, 3.0)}
 MIB = 2**20

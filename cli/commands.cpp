@@ -78,7 +78,8 @@ void bench_command(const Arguments& arguments) {
 
 void check_command(const Arguments& arguments) {
   require_onnx(arguments);
-  const TensorMap inputs = read_inputs(arguments);
+  TensorMap inputs = read_inputs(arguments);
+  if (lacks_types(inputs)) adopt_types(open_engine(arguments).inputs(), inputs);
   Tuning tuning(arguments);
   const CheckReport report = check(arguments.model, tuning.options(), inputs);
   tuning.finish();

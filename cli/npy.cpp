@@ -1,6 +1,7 @@
 #include "npy.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 #include <zip.h>
 
 #include <algorithm>
@@ -23,11 +24,14 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr std::string_view magic = "\x93NUMPY";
 
+constexpr DType kAnyByte = DType::float8_e4m3fn;
+
 constexpr std::pair<DType, std::string_view> type_codes[] = {
-    {DType::float16, "f2"},  {DType::float32, "f4"}, {DType::float64, "f8"}, {DType::int8, "i1"},
-    {DType::int16, "i2"},    {DType::int32, "i4"},   {DType::int64, "i8"},   {DType::uint8, "u1"},
-    {DType::uint16, "u2"},   {DType::uint32, "u4"},  {DType::uint64, "u8"},  {DType::boolean, "b1"},
-    {DType::bfloat16, "V2"}, {DType::uint8, "V1"},   {DType::uint8, "f1"},
+    {DType::float16, "f2"},  {DType::float32, "f4"}, {DType::float64, "f8"},
+    {DType::int8, "i1"},     {DType::int16, "i2"},   {DType::int32, "i4"},
+    {DType::int64, "i8"},    {DType::uint8, "u1"},   {DType::uint16, "u2"},
+    {DType::uint32, "u4"},   {DType::uint64, "u8"},  {DType::boolean, "b1"},
+    {DType::bfloat16, "V2"}, {kAnyByte, "V1"},       {DType::float8_e5m2, "f1"},
 };
 
 struct Header {
@@ -152,7 +156,8 @@ Tensor read_array(std::FILE* file, uint64_t left) {
 std::string npy_header(const Tensor& tensor, int64_t letters) {
   const auto* type = std::find_if(std::begin(type_codes), std::end(type_codes),
                                   [&](const auto& entry) { return entry.first == tensor.dtype(); });
-  std::string code(type == std::end(type_codes) ? "V1" : type->second);
+  std::string code(tensor.dtype() > DType::bfloat16 || type == std::end(type_codes) ? "V1"
+                                                                                    : type->second);
   if (tensor.dtype() == DType::string) code = fmt::format("U{}", letters);
   std::string shape;
   for (const int64_t size : tensor.shape()) shape += fmt::format("{},", size);
@@ -164,6 +169,22 @@ std::string npy_header(const Tensor& tensor, int64_t letters) {
   const char version_and_size[] = {1, 0, static_cast<char>(text.size() % 256),
                                    static_cast<char>(text.size() / 256)};
   return std::string(magic).append(version_and_size, 4) + text;
+}
+
+/// libzip would remove the file instead. False, with errno set, on a failure.
+bool write_empty_zip(const std::string& path) {
+  constexpr char end_record[22] = "PK\5\6";
+  const std::string partial = fmt::format("{}.{}", path, getpid());
+  std::FILE* file = std::fopen(partial.c_str(), "wbx");
+  if (file == nullptr) return false;
+  const bool written = std::fwrite(end_record, sizeof end_record, 1, file) == 1;
+  if (std::fclose(file) == 0 && written && std::rename(partial.c_str(), path.c_str()) == 0) {
+    return true;
+  }
+  const int cause = errno;
+  std::remove(partial.c_str());
+  errno = cause;
+  return false;
 }
 
 }  // namespace
@@ -182,13 +203,24 @@ Tensor read_npy(const std::string& path) {
   }
 }
 
+bool lacks_types(const TensorMap& tensors) {
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [](const auto& entry) { return entry.second.dtype() == kAnyByte; });
+}
+
 void adopt_types(const std::vector<TensorInfo>& expected, TensorMap& tensors) {
   for (const TensorInfo& info : expected) {
     const auto found = tensors.find(info.name);
     if (found == tensors.end() || info.dtype <= DType::bfloat16) continue;
-    const auto bytes = std::make_shared<Tensor>(found->second);
-    if (bytes->dtype() != DType::uint8) continue;
-    found->second = Tensor::view(bytes->data(), info.dtype, bytes->shape(), {}, bytes);
+    Tensor& given = found->second;
+    if (given.dtype() != kAnyByte) continue;
+    const auto retyped = [&](const Tensor& array) {
+      const auto bytes = std::make_shared<Tensor>(array);
+      return Tensor::view(bytes->data(), info.dtype, bytes->shape(), {}, bytes);
+    };
+    std::vector<Tensor> items;
+    for (const Tensor& item : given.items()) items.push_back(retyped(item));
+    given = items.empty() ? retyped(given) : Tensor::sequence(info.dtype, items);
   }
 }
 
@@ -199,10 +231,14 @@ void write_npz(const std::string& path, const Arrays& arrays) {
   // libzip writes a temporary file when the archive is closed, and then renames it.
   std::error_code absent;
   const std::filesystem::path linked = std::filesystem::canonical(path, absent);
+  const std::string target = absent ? path : linked.string();
+  if (arrays.empty()) {
+    if (!write_empty_zip(target)) throw failure(std::strerror(errno));
+    return;
+  }
   int code = 0;
   std::unique_ptr<zip_t, void (*)(zip_t*)> archive(
-      zip_open(absent ? path.c_str() : linked.c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code),
-      zip_discard);
+      zip_open(target.c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code), zip_discard);
   if (!archive) {
     zip_error_t error;
     zip_error_init_with_code(&error, code);

@@ -9,11 +9,12 @@
 namespace tempra::cli {
 
 /// Reads a .npy file of any byte order and layout. Two-byte void, which is how NumPy saves
-/// ml_dtypes' bfloat16, is read as bfloat16, and one-byte void as uint8.
+/// ml_dtypes' bfloat16, is read as bfloat16, and one-byte void as float8_e4m3fn.
 Tensor read_npy(const std::string& path);
 
-/// A .npy file cannot name the 8-bit floats or narrower types. Where one of these is expected, this
-/// takes uint8 as its bytes. They are written as one-byte void.
+/// A .npy file has most 8-bit floats and all narrower types as one-byte void. Whether one was read.
+bool lacks_types(const TensorMap& tensors);
+/// Gives each such tensor the type of that kind that is expected.
 void adopt_types(const std::vector<TensorInfo>& expected, TensorMap& tensors);
 
 using Arrays = std::vector<std::pair<std::string, Tensor>>;

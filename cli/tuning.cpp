@@ -65,6 +65,9 @@ void Tuning::erase() {
 
 Engine open_engine(const Arguments& arguments) {
   const bool built = is_engine_file(arguments.model);
+  if (built && !arguments.feed.empty()) {
+    throw UsageError("--feed: an engine's inputs are fixed; give the ONNX model to change them");
+  }
   Tuning tuning(arguments);
   Engine engine =
       built ? load(arguments.model, tuning.options()) : build(arguments.model, tuning.options());

@@ -63,7 +63,7 @@ class Totals {
   /// The results in their wide form.
   void* finish(int64_t results, int64_t terms) {
     if (reduction_ >= Reduction::argmax) return places_;
-    bool divides = reduction_ == Reduction::mean && (terms > 0 || std::is_floating_point_v<T>);
+    bool divides = reduction_ == Reduction::mean && terms > 0;
     for (int64_t i = 0; i < results; ++i) {
       results_[i] = static_cast<T>(divides ? totals_[i] / static_cast<Total>(terms) : totals_[i]);
     }

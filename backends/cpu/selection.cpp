@@ -153,9 +153,9 @@ void fold_columns(const T* table, int64_t width, const TapList<T>& down, const T
       for (int64_t c = 0; c < Count; ++c) {
         T term = weight * row[c];
         T total = totals[c];
-        totals[c] = Sums                                           ? total + term
-                    : (int{term > total} | int{term != term}) != 0 ? term
-                                                                   : total;
+        totals[c] = Sums                                               ? total + term
+                    : (int{term > total} | int{std::isnan(term)}) != 0 ? term
+                                                                       : total;
       }
     }
   }

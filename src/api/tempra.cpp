@@ -220,6 +220,7 @@ std::string inspect(const std::filesystem::path& engine) {
 TensorMap sample_inputs(const std::vector<TensorInfo>& inputs, uint64_t seed) {
   TensorMap tensors;
   for (const TensorInfo& input : inputs) {
+    if (input.optional) continue;  // A fed initializer may be a shape, which no sample would fit.
     uint64_t own = seed * inputs.size() + tensors.size();
     Tensor tensor = sample(input, own);
     if (input.sequence) tensor = Tensor::sequence(input.dtype, {tensor, sample(input, ~own)});

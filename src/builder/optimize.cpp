@@ -21,13 +21,17 @@ DType dtype_of(std::string_view precision) {
 }
 
 /// Copies the constants that lie in the imported graph's memory. That may be a mapped file, which
-/// its owner is free to overwrite once the build is over.
+/// its owner is free to overwrite once the build is over. A large model stays mapped instead.
 ir::Graph detach(const ir::Graph& graph, const ir::Graph& imported) {
+  constexpr size_t kMostCopied = size_t{1} << 30;
   std::map<const char*, size_t> spans;
   for (const plan::Weight& weight : plan::Model(imported, 0).weights) {
     size_t& size = spans[weight.tensor.data<char>()];
     size = std::max(size, weight.tensor.byte_size());
   }
+  size_t total = 0;
+  for (auto [start, size] : spans) total += size;
+  if (total > kMostCopied) return graph;
   std::map<std::pair<const char*, size_t>, std::shared_ptr<Tensor>> copies;
   auto rule = [&](ir::Builder& builder, const ir::Graph&, const ir::Node& node,
                   const std::vector<ir::ValueId>&) -> std::optional<std::vector<ir::ValueId>> {

@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "device/device.h"
 
@@ -44,7 +45,13 @@ class Stream {
   void synchronize();
   /// As `synchronize`, for a path that is already failing and is about to free memory.
   void drain() noexcept;
-  uint32_t take_fault() { return device_.api().take_fault(handle()); }
+  /// Whether work that is complete has met a bad index, which stays on record.
+  bool has_fault() {
+    uint32_t tag = device_.api().take_fault(handle());
+    if (fault_ == 0) fault_ = tag;
+    return fault_ != 0;
+  }
+  uint32_t take_fault() { return has_fault() ? std::exchange(fault_, 0) : 0; }
 
   /// What `launches` starts, as a graph and without running it. Nothing, and `launches` is not
   /// called, where this stream cannot be captured now.
@@ -60,6 +67,7 @@ class Stream {
   Device& device_;
   Owned<tempra_stream> handle_;
   Event end_;
+  uint32_t fault_ = 0;
 };
 
 /// A kernel at fixed sizes on one stream. Both must outlive it.

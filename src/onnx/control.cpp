@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 
 #include "onnx/call.h"
 #include "onnx/form.h"
@@ -64,7 +65,7 @@ std::optional<Dim> known_number(const Value& x) {
 
 class Branch {
  public:
-  /// One that `forgives` takes any refusal of a side for a dead end.
+  /// A side that is invalid at these sizes is a dead end. If it `forgives`, so is any refusal.
   Branch(const Value& condition, const Values& passed, const Side& side, bool forgives)
       : condition_(condition),
         outer_(*condition.builder),
@@ -83,13 +84,10 @@ class Branch {
       Values inner = bring(passed_, builders_[taken], operands_);
       try {
         results_[taken] = side_(taken, builders_[taken], inner);
-      } catch (const DeadEnd& error) {
-        return only(!taken, error);
       } catch (const Error& error) {
-        bool refused = error.code() == ErrorCode::invalid_model ||
-                       error.code() == ErrorCode::invalid_argument ||
-                       error.code() == ErrorCode::unsupported;
-        if (!forgives_ || !refused) throw;
+        bool refused =
+            error.code() == ErrorCode::invalid_argument || error.code() == ErrorCode::unsupported;
+        if (error.code() != ErrorCode::invalid_model && !(forgives_ && refused)) throw;
         return only(!taken, error);
       }
     }
@@ -355,6 +353,48 @@ class LoopBuilder {
   bool counted_ = false;  ///< Whether only the trip count ends the loop.
 };
 
+/// A loop cannot stack strings, whose width changes from trip to trip. It fills sequences instead.
+struct ScannedStrings {
+  std::map<size_t, int64_t> ranks;  ///< Of their codes, by their places among the outputs.
+
+  Values run(Loop loop, const Loop::Step& step) const {
+    auto own = std::ssize(loop.initial);
+    auto all = own + std::ssize(ranks);
+    loop.initial.resize(all, make_list(*loop.condition.builder, DType::string, {}));
+    Values results = loop.run([&](Value trip, const Values& carried, const Values& passed) {
+      Loop::Trip made = step(trip, {carried.begin(), carried.begin() + own}, passed);
+      Values outputs(made.outputs.begin(), made.outputs.begin() + own), numbers;
+      for (size_t i = own; i < made.outputs.size(); ++i) {
+        if (!ranks.contains(i)) {
+          numbers.push_back(made.outputs[i]);
+          continue;
+        }
+        const Value& rows = carried[outputs.size()];
+        Value row = make_list(*trip.builder, DType::string, {made.outputs[i]});
+        outputs.push_back(splice(rows, length_of(rows), 0, row));
+      }
+      outputs.insert(outputs.end(), numbers.begin(), numbers.end());
+      return Loop::Trip{outputs, made.condition};
+    });
+    Values sequences(results.begin() + own, results.begin() + all);
+    results.erase(results.begin() + own, results.begin() + all);
+    auto rows = sequences.begin();
+    for (auto [place, rank] : ranks) {
+      results.insert(results.begin() + static_cast<int64_t>(place), stack(*rows++, rank));
+    }
+    return results;
+  }
+
+  static Value stack(const Value& rows, int64_t rank) {
+    Value any = Value{rows.builder}.number(min(length_of(rows), 1)).cast(DType::boolean);
+    return branch(any, {rows}, [&](bool taken, FoldingBuilder& builder, const Values& passed) {
+      if (taken) return Values{concat_items(passed[0], 0, true)};
+      Value codes = zeros(builder, stored_dtype(DType::string), Shape(rank, 0) + Shape{1});
+      return Values{from_stored(codes, DType::string)};
+    })[0];
+  }
+};
+
 }  // namespace
 
 Values branch(const Value& condition, const Values& passed, const Side& side) {
@@ -380,7 +420,23 @@ Values dispatch(const Values& passed, size_t count, const Body& body) {
   return dispatch_on(first->index, std::ssize(first->variants) - 1, passed, count, body);
 }
 
-Values Loop::run(const Step& step) const { return LoopBuilder(*this, step).run(); }
+Values Loop::run(const Step& step) const {
+  Step watched = [&](Value trip, const Values& carried, const Values& inner) {
+    Trip made = step(trip, carried, inner);
+    ScannedStrings found;
+    for (size_t i = initial.size(); i < made.outputs.size(); ++i) {
+      if (is(made.outputs[i], Compound::Kind::text))
+        found.ranks[i] = stored(made.outputs[i]).rank();
+    }
+    if (!found.ranks.empty()) throw std::move(found);
+    return made;
+  };
+  try {
+    return LoopBuilder(*this, watched).run();
+  } catch (const ScannedStrings& found) {
+    return found.run(*this, step);
+  }
+}
 
 Values repeat(const Dim& trips, const Values& initial, const Values& passed,
               const std::function<Values(Value, const Values&, const Values&)>& step) {

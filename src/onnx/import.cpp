@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "onnx/custom.h"
 #include "onnx/inputs.h"
 #include "onnx/operators.h"
@@ -53,7 +54,12 @@ class MissingOperators {
 
 ir::Graph import_model(const ModelProto& model, TensorReader tensors,
                        const ImportOptions& options) {
+  constexpr int64_t kNewestOpset = 27;
   MissingOperators(model).refuse();
+  if (model.opset > kNewestOpset) {
+    log_line(Severity::warning, "the model's opset is {}; its operators are read as in opset {}",
+             model.opset, kNewestOpset);
+  }
   GraphBuilder builder(std::make_shared<ir::Symbols>());
   Session session{model, tensors};
   Scope scope(session, builder);

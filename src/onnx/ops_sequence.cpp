@@ -53,6 +53,8 @@ Results construct(Call& c) {
   return make_list(c.builder, dtype_of(items[0]), items);
 }
 
+constexpr const char* kMustAddUp = "the pieces' lengths must add up to the size of the axis";
+
 Results split(Call& c) {
   Value whole = c.any(0);
   Value x = stored(whole);
@@ -72,18 +74,25 @@ Results split(Call& c) {
     Dim each = c.numbers(lengths, 1)[0];
     c.builder.require(c.builder.less(each, 1), "the pieces' length must be positive");
     Dim count = ceil_div(size, each);
+    // ONNX ignores keepdims here, but PyTorch's unbind counts on it.
+    if (each == 1 && !keeps_axis) return even(size, {});
     if (count * each == size) return even(count, {each});
     Value starts = c.value(c.builder.iota({count}, 0)) * x.number(each);
     lengths = minimum(x.number(size) - starts, x.number(each));
   }
   if (!lengths.size().is_constant() || lengths.size().value() > kLongestList) {
+    if (auto same = c.builder.graph().scalar(lengths.id); same && *same >= 0) {
+      Dim each = static_cast<int64_t>(*same);
+      c.builder.require(lengths.size() * each - size, kMustAddUp);
+      return even(lengths.size(), {each});
+    }
     return split_by_lengths(whole, axis, lengths);
   }
   Shape pieces = c.numbers(lengths, 0);
   require_sizes(c.builder, pieces, "a piece's length is negative");
   Dim sum = 0;
   for (const Dim& piece : pieces) sum = sum + piece;
-  c.builder.require(sum - size, "the pieces' lengths must add up to the size of the axis");
+  c.builder.require(sum - size, kMustAddUp);
   Values items;
   Dim start = 0;
   for (const Dim& piece : pieces) {

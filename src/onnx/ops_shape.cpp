@@ -3,6 +3,7 @@
 
 #include "onnx/axes.h"
 #include "onnx/call.h"
+#include "onnx/control.h"
 #include "onnx/scope.h"
 
 namespace tempra::onnx {
@@ -62,19 +63,25 @@ Results range(Call& c) {
   c.accept("stash_type");
   Value start = c[0].reshape({}).wide();
   Value delta = c[2].reshape({}).wide();
-  Value span = c[1].reshape({}).wide() - start;
-  if (c.builder.graph().scalar(delta.id) == 0) expect(false, "a delta other than 0");
-  Value count = span / delta;
-  if (is_float(span.dtype())) {
-    count = count.map(Opcode::ceil);
-  } else if (auto step = c.builder.graph().scalar(delta.id)) {
+  Value limit = c[1].reshape({}).wide();
+  auto step = c.builder.graph().scalar(delta.id);
+  expect(step != 0, "a delta other than 0");
+  if (!step) {
+    Value stuck = map(Opcode::equal, {delta, 0}).cast(DType::int64);
+    c.builder.require(c.numbers(stuck, 0)[0], "expected a delta other than 0");
+  }
+  Value count;
+  if (is_float(start.dtype())) {
+    count = ((limit - start).cast(DType::float64) / delta.cast(DType::float64)).map(Opcode::ceil);
+  } else if (Value span = limit.cast(DType::int64) - start.cast(DType::int64); step) {
     count = (maximum(*step > 0 ? span : 0 - span, 0) + (std::abs(*step) - 1)) / std::abs(*step);
   } else {
-    count = (span + delta - delta.map(Opcode::sign)) / delta;
+    Value by = delta.cast(DType::int64);
+    count = (span + by - by.map(Opcode::sign)) / by;
   }
   Shape length = c.numbers(maximum(count.cast(DType::int64), 0), 0);
   Value steps = c.value(c.builder.iota(length, 0)).cast(start.dtype());
-  if (c.builder.graph().scalar(delta.id) != 1) steps = steps * delta;
+  if (step != 1) steps = steps * delta;
   if (c.builder.graph().scalar(start.id) != 0) steps = steps + start;
   return steps.cast(c[0].dtype());
 }
@@ -129,6 +136,20 @@ Value reshape_checked(Value x, const Shape& shape, std::string_view expected) {
   return x.reshape(shape);
 }
 
+/// Drops each axis before `end` whose size is 1. Where only the run knows that, the rank varies.
+Value squeeze_all(Value x, int64_t end) {
+  if (end == 0) return x;
+  auto go_on = [&](bool drops, Value y) {
+    return squeeze_all(drops ? y.reshape(y.dims(0, end - 1) + y.dims(end, y.rank())) : y, end - 1);
+  };
+  Dim size = x.dim(end - 1);
+  if (size.is_constant() || size.lower() > 1) return go_on(size == 1, x);
+  return branch(x.number(indicator(size, 1)).cast(DType::boolean), {x},
+                [&](bool taken, FoldingBuilder&, const Values& passed) {
+                  return Values{go_on(taken, passed[0])};
+                })[0];
+}
+
 Results squeeze(Call& c) {
   Value x = c[0];
   if (auto given = RuntimeAxes::of(c, 1, x.rank())) {
@@ -141,20 +162,17 @@ Results squeeze(Call& c) {
     return reshape_checked(x, bind_sizes(kept, typical), "axes that differ");
   }
   Ints axes = c.ints_or_input("axes", 1).value_or(Ints());
+  if (axes.empty()) return squeeze_all(x, x.rank());
   for (int64_t& axis : axes) axis = x.axis(axis);
   Shape kept;
   for (int64_t i = 0; i < x.rank(); ++i) {
-    Dim size = x.dim(i);
-    if (std::count(axes.begin(), axes.end(), i) > 0) {
-      c.builder.require(size - 1, fmt::format("axis {} of shape {} must have size 1 to be squeezed",
-                                              i, describe(c.builder, x.shape())));
-    } else if (!axes.empty() || size != 1) {
-      kept.push_back(size);
-      if (!axes.empty() || size.lower() > 1) continue;
-      c.builder.require(1 - c.builder.less(size, 1) - c.builder.less(1, size),
-                        fmt::format("size {} may not be 1, as a Squeeze with no axes would drop it",
-                                    describe(c.builder, {size})));
+    if (std::count(axes.begin(), axes.end(), i) == 0) {
+      kept.push_back(x.dim(i));
+      continue;
     }
+    c.builder.require(x.dim(i) - 1,
+                      fmt::format("axis {} of shape {} must have size 1 to be squeezed", i,
+                                  describe(c.builder, x.shape())));
   }
   return x.reshape(kept);
 }
@@ -377,12 +395,19 @@ Results eye_like(Call& c) {
   return ones.cast(to_dtype(c.integer("dtype", static_cast<int64_t>(x.dtype()))));
 }
 
+Results expand(Call& c) {
+  Shape target = sizes(c, c[1]);
+  Shape shape = common_shape(target, c[0].shape());
+  c[0].like(0).broadcast(target).broadcast(shape);  // For the checks that it adds.
+  return c[0].broadcast(shape);
+}
+
 constexpr Lowering kOperators[] = {
     {"Concat", [](Call& c) { return concat(c.inputs(), c.integer("axis")); }},
     {"Constant", constant},
     {"ConstantOfShape", constant_of_shape},
     {"DepthToSpace", [](Call& c) { return shuffle_blocks(c, true); }},
-    {"Expand", [](Call& c) { return c[0].broadcast(common_shape(sizes(c, c[1]), c[0].shape())); }},
+    {"Expand", expand},
     {"EyeLike", eye_like},
     {"Flatten", flatten},
     {"Pad", pad},

@@ -125,6 +125,17 @@ Value concat_packed(const Value& line, const Value& table, const Value& first, i
   return line.reshape({outer * sum, inner}).gather(places, 0).reshape(shape);
 }
 
+/// Each item has a width of its own, so they are padded and joined one by one.
+Value concat_strings(const Value& sequence, const Value& first, int64_t axis, bool new_axis) {
+  auto join = [&](const Values& items, bool adds_axis) {
+    return concat_items(make_list(*items[0].builder, DType::string, items), axis, adds_axis);
+  };
+  auto step = [&](Value trip, const Values& joined, const Values& passed) {
+    return Values{join({joined[0], join({item_at(passed[0], trip + 1)}, new_axis)}, false)};
+  };
+  return repeat(length_of(sequence) - 1, {join({first}, new_axis)}, {sequence}, step)[0];
+}
+
 int64_t rank_of(const Value& x) { return stored(x).rank() - is(x, Kind::text); }
 
 }  // namespace
@@ -310,6 +321,7 @@ Value concat_items(const Value& sequence, int64_t axis, bool new_axis) {
     return from_stored(moved.reshape(shape), from.dtype);
   }
   Value first = item_at(sequence, from.parts[1].like(0));
+  if (from.dtype == DType::string) return concat_strings(sequence, first, axis, new_axis);
   return dispatch({first, from.parts[0], from.parts[1]}, 1, [&](FoldingBuilder&, const Values& x) {
     Value joined = concat_packed(x[1], x[2], stored(x[0]), place(rank_of(x[0])), new_axis);
     return Values{from_stored(joined, from.dtype)};

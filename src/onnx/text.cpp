@@ -47,7 +47,7 @@ Values move(Call& c, Values inputs) {
     next = next + product(shape);
   }
   Values results = c.scope.lower_on(c.node(), inputs);
-  for (Value& x : results) x = from_stored(concat(pool, 0).gather(x, 0), DType::string);
+  for (Value& x : results) x = from_stored(concat(pool, 0).gather(stored(x), 0), DType::string);
   return results;
 }
 

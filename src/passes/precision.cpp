@@ -67,15 +67,38 @@ bool may_overflow(const Node& node) {
   return node.op == Op::prefix_scan || (node.is(Opcode::mul) && node.inputs[0] == node.inputs[1]);
 }
 
+/// The values that decide a size, an index or a loop's end, back to the nearest product or norm.
+/// A small error there is a different result. A loop's body gives its condition first.
+std::vector<bool> find_decisive(const Graph& graph, bool is_loop_body) {
+  std::vector<bool> decisive(graph.values.size());
+  if (is_loop_body) decisive[graph.outputs[0]] = true;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (ir::is_host(node->op)) continue;
+    ValueId output = node->output();
+    DType dtype = graph.dtype(output);
+    bool to_index = node->is(Opcode::cast) && (dtype == DType::int32 || dtype == DType::int64) &&
+                    is_float(graph.dtype(node->inputs[0]));
+    bool stops = node->op == Op::matmul || node->op == Op::conv || ir::is_composite(node->op);
+    decisive[output] = !stops && (decisive[output] || to_index || node->is(Opcode::floor) ||
+                                  node->is(Opcode::ceil));
+    if (!decisive[output]) continue;
+    for (ValueId input : node->inputs) {
+      if (!is_integer(graph.dtype(input))) decisive[input] = true;
+    }
+  }
+  return decisive;
+}
+
 class Converter {
  public:
-  Converter(const Graph& source, DType dtype)
+  Converter(const Graph& source, DType dtype, bool is_loop_body = false)
       : source_(source),
         narrow_(dtype),
         wide_(is_half(dtype) ? DType::float32 : dtype),
         builder_(source.symbols),
         mapped_(source.values.size(), -1),
-        needs_(source.values.size(), Need::either) {}
+        needs_(source.values.size(), Need::either),
+        decisive_(find_decisive(source, is_loop_body)) {}
 
   /// A subgraph's floats cross its edge in the wide type. `huge` marks its inputs, then its
   /// outputs.
@@ -141,6 +164,7 @@ class Converter {
                          [&](ValueId input) { return is_real(input) && needs_[input] == need; });
     };
     if (any(Need::huge)) return {wide_, bounds(node) ? Need::narrow : Need::huge};
+    if (decisive_[node.output()]) return {wide_, Need::wide};
     if (node.is(Opcode::cast)) {
       ValueId from = node.inputs[0];
       // A model that widens a 16-bit value itself has its reasons.
@@ -230,7 +254,7 @@ class Converter {
                             std::vector<bool>& huge_outputs) const {
     bool loops = node.op == Op::while_;
     std::vector<bool> huge = huge_inputs;
-    auto result = std::make_shared<const Graph>(Converter(body, narrow_).run(&huge));
+    auto result = std::make_shared<const Graph>(Converter(body, narrow_, loops).run(&huge));
     bool again = false;
     for (size_t i = 0; i < huge_outputs.size(); ++i) {
       bool carried = loops && static_cast<int64_t>(i) < node.integer("carried");
@@ -247,6 +271,7 @@ class Converter {
   reference::FoldingBuilder builder_;
   std::vector<ValueId> mapped_;  ///< -1 for a view that is made when it is read.
   std::vector<Need> needs_;
+  std::vector<bool> decisive_;
 };
 
 }  // namespace

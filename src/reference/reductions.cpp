@@ -92,7 +92,7 @@ void reduce(const Call& call) {
       }
     });
     int64_t count = x.size() / call.result.size();
-    if (reduction == Reduction::mean && (count != 0 || is_float(x.dtype()))) {
+    if (reduction == Reduction::mean && count != 0) {
       for (T& total : totals) total /= count;
     }
     store(totals.data(), call.result.size(), call.result, 0);

@@ -11,6 +11,8 @@ namespace {
 
 using Kind = plan::Step::Kind;
 
+constexpr int64_t kTripsBetweenChecks = 16384;
+
 [[noreturn]] void fail_at(const plan::Step& step, const std::string& message) {
   throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", quote(step.name), message),
               step.nodes.empty() ? "" : step.nodes[0]);
@@ -325,6 +327,11 @@ void Executor::run_loop(const plan::Step& step, Sizes& sizes, const Interceptor&
     }
     going = step.count ? trip + 1 < trips : is_true(body.outputs[0], sizes);
     sizes.forget_since(mark);
+    // A bad index leaves wrong values, with which the loop might never end.
+    if (going && trip % kTripsBetweenChecks == kTripsBetweenChecks - 1) {
+      stream().synchronize();
+      if (stream().has_fault()) fail_at(step, "an index is out of range");
+    }
   }
   frame_.growing = false;
   for (size_t i = 0; i < results.size(); ++i) {

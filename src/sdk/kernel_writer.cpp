@@ -189,8 +189,9 @@ class KernelWriter {
     std::string text = accumulate("total", reduction, printer_[term_],
                                   [&](const std::string& step) { return share(term() + step); });
     if (reduction != Reduction::mean) return text + finish(result("total"));
-    return text +
-           finish(call(Opcode::div, {result("total"), fmt::format("({})({})", type_, depth())}));
+    // The mean of nothing is 0.
+    std::string count = fmt::format("({0})(({1}) > 0 ? ({1}) : 1)", type_, depth());
+    return text + finish(call(Opcode::div, {result("total"), count}));
   }
 
   std::string position(Reduction reduction) {

@@ -130,3 +130,9 @@ def test_the_chart_has_a_bar_for_each_case_that_counts_and_keeps_text_as_text():
     assert {"<a>&, batch 1", "does not count"} <= {text.text for text in svg.findall("{*}text")}
     with pytest.raises(ValueError, match="no fp16"):
         chart.draw(rows[2:])
+
+
+def test_decoding_is_reported():
+    step = row("gpt2-b1", eager=4, compile=2) | {"suite": "decode"}
+    assert "2.00 times" in report.progress(step)
+    assert "1 of 1 cases: 2.000 times" in report.tables([step])

@@ -253,4 +253,24 @@ def test_sequences_strings_and_fed_initializers():
         items = {"u/0": list(random(2)), "u/1": list(random(3)), "u/2": list(last)}
         assert found == items | {"v": ["éé", ""]}
     assert json.loads(cli("inspect m.tempra --json").stdout)["inputs"][0]["sequence"]
+    assert "fixed" in cli("bench m.tempra --feed w", status=2).stderr
     assert "expected a sequence" in cli("run m.tempra -i s=a.npy -i t=t.npy -o o", status=1).stderr
+
+
+def test_a_result_with_no_array_is_an_empty_archive():
+    onnx.save(parse("(float[1] x) => (seq(float[]) s) { s = SequenceEmpty() }"), "m.onnx")
+    np.save("x.npy", random(1))
+    np.savez("out.npz", old=random(1))
+    cli("run m.onnx --device cpu -i x=x.npy -o out.npz")
+    assert list(np.load("out.npz")) == []
+
+
+def test_narrow_types_are_read_from_void_alone():
+    onnx.save(parse("(int4[2] x) => (float[2] y) { y = Cast<to = 1>(x) }", 21), "m.onnx")
+    np.save("x.npy", np.array([-3, 7], ml_dtypes.int4))
+    np.save("bytes.npy", np.uint8([1, 2]))
+    cli("run m.onnx --device cpu -i x=x.npy -o out.npz")
+    assert np.load("out.npz")["y"].tolist() == [-3, 7]
+    cli("check m.onnx --device cpu -i x=x.npy")
+    assert "found uint8" in cli("check m.onnx --device cpu -i x=bytes.npy", status=1).stderr
+    assert "found a sequence" in cli("check m.onnx --device cpu --item x=x.npy", status=1).stderr

@@ -141,3 +141,44 @@ def test_scan_of_opset_8_has_a_batch_and_lengths(device, lengths):
     }}"""
     feed = {"start": floats(3, 2), "x": floats(3, 4, 2), "z": floats(3, 4, 2) + 1}
     agree(parse(model, 8), device, feed | ({"lengths": ints(lengths)} if lengths else {}))
+
+
+def test_a_squeeze_with_no_axes_drops_whichever_sizes_are_one(device):
+    model = "(float[a, 1, b] x) => (float[] y) { s = Squeeze(x) y = Neg(s) }"
+    agree(model, device, *({"x": floats(a, 1, b)} for a in (1, 3) for b in (0, 1, 2)))
+
+
+def test_a_branch_that_is_invalid_at_these_sizes_fails_only_when_taken(device):
+    model = """(bool flag, float[2, 3] x) => (float[] y) {
+        y = If(flag) <then_branch = t () => (float[] a) { a = Neg(x) },
+                      else_branch = e () => (float[] b) { b = MatMul(x, x) }>
+    }"""
+    engine, x = build(model, device), floats(2, 3)
+    assert_same(engine.run({"flag": np.array(True), "x": x})["y"], -x)
+    with pytest.raises(tempra.InvalidArgumentError, match="MatMul"):
+        engine.run({"flag": np.array(False), "x": x})
+
+
+@pytest.mark.parametrize(("trips", "again"), [('""', "Less(item, ten)"), ("many", "Identity(go)")])
+def test_a_bad_index_ends_a_loop(target, trips, again):
+    model = f"""(float[n] x, int64 many) => (float y) <bool start = {{1}}, float ten = {{10}}> {{
+        y = Loop({trips}, start, ten) <body = b (int64 i, bool go, float last)
+                => (bool again, float item) {{
+            [lookup] item = Gather(x, i)
+            again = {again}
+        }}>
+    }}"""
+    engine = build(model, target)
+    with pytest.raises(tempra.InvalidArgumentError, match=r"lookup.*out of range"):
+        engine.run({"x": floats(2), "many": ints(2**30)})
+    assert engine.run({"x": np.float32([1, 20]), "many": ints(2)})["y"] == 20
+
+
+def test_fp16_keeps_what_ends_a_loop_exact(target):
+    model = """(float x) => (float y) <bool start = {1}, float one = {1}, float end = {3000}> {
+        y = Loop("", start, x) <body = b (int64 i, bool go, float v) => (bool again, float next) {
+            next = Add(v, one)
+            again = Less(next, end)
+        }>
+    }"""
+    agree(model, target, {"x": np.array(2000, np.float32)}, precision="fp16")

@@ -56,7 +56,6 @@ IMAGES = {
     "nonzero": "y = NonZero(x)",
     "compress": "a = Reshape<allowzero = 0>(x, flat) c = Less(a, half) y = Compress(a, c)",
     "unique": "y = Unique(x)",
-    "top": "y, i = TopK(x, two)",
     "sum over the batch": "y = ReduceSum(x, zero)",
     "largest over the batch": "y = ReduceMax(x, zero)",
     "running sum": "y = CumSum(x, first)",
@@ -71,6 +70,7 @@ IMAGES = {
 }
 # ONNX Runtime refuses these an empty batch, for which the answer is as plainly empty.
 BATCHED = {
+    "top": "y, i = TopK(x, two)",
     "attention": "y = Attention(x, x, x)",
     "transposed conv": "y = ConvTranspose<strides = [2, 2]>(x, k)",
     "pool": "a = InstanceNormalization(x, pair, pair) y = GlobalAveragePool(a)",

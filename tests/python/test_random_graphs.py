@@ -4,7 +4,6 @@
 """
 
 import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -14,6 +13,7 @@ from random_models import RandomModel
 
 import tempra
 
+COMMAND = tempra._core.library_path().resolve().parents[1] / "bin" / "tempra"
 # A model's own rounding to fp16 gives up to 2e-3.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 
@@ -26,7 +26,7 @@ def pytest_generate_tests(metafunc):
 
 def errors_against_the_reference(model, folder, *options):
     onnx.save(model.onnx, folder / "random.onnx")
-    command = [sys.executable, "-m", "tempra", "check", folder / "random.onnx", *options]
+    command = [COMMAND, "check", folder / "random.onnx", *options]
     for name, array in model.feeds[-1].items():
         np.save(folder / f"{name}.npy", array)
         command += ["--input", f"{name}={folder / name}.npy"]

@@ -20,7 +20,6 @@ CASES = {
     "ties": ("TopK", [TIES, [20]], {"outputs": 2, "axis": 1, "largest": 0, "free": [0, -1]}),
     "short rows": ("TopK", [random(3000, 5)], {"outputs": 2, "k": 2, "opset": 9}),
     "top none": ("TopK", [random(3, 5), [0]], {"outputs": 2}),
-    "no rows": ("TopK", [random(0, 5), Weight([2])], {"outputs": 2}),
     "unique": ("Unique", [TIES], {"outputs": 4, "free": [0, -1]}),
     "unique as seen": ("Unique", [np.float32(TIES)], {"outputs": 4, "sorted": 0}),
     "unique rows": ("Unique", [TIES[0] // 3], {"outputs": 4, "axis": 0}),

@@ -223,3 +223,14 @@ def test_wrong_values_are_refused_by_name():
             engine.run(good | wrong)
     with pytest.raises(tempra.UnsupportedError, match=r"output 't' .* use run"):
         engine.context().enqueue(good, {"t": floats(1)})
+
+
+def test_splits_as_pytorch_exports_them(device):
+    model = """(float[n, 3] x) => (seq(float[]) unbound, seq(float[]) rows) <int64 one = {1}> {
+        unbound = SplitToSequence<keepdims = 0>(x, one)
+        count = Shape<end = 1>(x)
+        ones = ConstantOfShape<value = int64[1] {1}>(count)
+        rows = SplitToSequence(x, ones)
+    }"""
+    engine = agree(model, device, {"x": floats(2, 3)}, {"x": floats(1, 3)})
+    assert [info.shape for info in engine.outputs] == [(3,), (1, 3)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from text_models import agree, assert_same, build, ints, parse, strings
+from text_models import agree, assert_same, build, floats, ints, parse, strings
 
 import tempra
 
@@ -139,3 +139,17 @@ def test_strings_in_sequences_branches_and_loops(device):
     assert_same(
         list(engine.run({"s": items, "trips": ints(2)}).values()), [added[1], items + added]
     )
+
+
+def test_strings_of_different_lengths_are_stacked(device):
+    model = """(string[n, 2] x, float[n] f) => (string[] twice, float[] negated, string[] same) {
+        twice, negated, same = Scan(x, f) <num_scan_inputs = 2, body = b (string[2] v, float g)
+                => (string[2] p, float q, string[2] r) {
+            p = StringConcat(v, v)
+            q = Neg(g)
+            r = Identity(v)
+        }>
+    }"""
+    x = strings([["a", ""], ["bcd", "e"], ["", "fg"]])
+    engine = agree(model, device, {"x": x, "f": floats(3)}, {"x": x[:1], "f": floats(1)})
+    assert engine.run({"x": x[:0], "f": floats(0)})["twice"].size == 0
