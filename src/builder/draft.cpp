@@ -105,9 +105,10 @@ Use add_region(const Piece& piece, const ir::Graph& source, const std::string& n
 
 std::vector<std::string> origins_of(const ir::Graph& graph, const std::vector<ir::NodeId>& nodes) {
   std::vector<std::string> names;
+  std::set<std::string_view> seen;
   for (ir::NodeId id : nodes) {
     for (const std::string& origin : graph.nodes[id].origins) {
-      if (std::find(names.begin(), names.end(), origin) == names.end()) names.push_back(origin);
+      if (seen.insert(origin).second) names.push_back(origin);
     }
   }
   return names;

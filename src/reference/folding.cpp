@@ -1,7 +1,9 @@
 #include "reference/folding.h"
 
 #include <algorithm>
+#include <memory_resource>
 #include <numeric>
+#include <unordered_map>
 
 #include "base/dtype.h"
 #include "base/error.h"
@@ -103,19 +105,39 @@ std::optional<Shape> reduce_sizes(ir::Reduction reduction, const Shape& x) {
 
 }  // namespace
 
+/// Each node's results, by its key. Among the graph's own small blocks, these would leave holes
+/// that scatter the next pass's graph over the heap, so they have memory of their own.
+struct FoldingBuilder::Seen {
+  std::pmr::monotonic_buffer_resource memory;
+  std::pmr::unordered_map<std::string_view, std::pmr::vector<ValueId>> results{&memory};
+
+  void add(std::string_view key, const std::vector<ValueId>& values) {
+    auto* kept = static_cast<char*>(memory.allocate(key.size(), 1));
+    key.copy(kept, key.size());
+    results[{kept, key.size()}].assign(values.begin(), values.end());
+  }
+};
+
+FoldingBuilder::FoldingBuilder(std::shared_ptr<ir::Symbols> symbols, int64_t growth_limit)
+    : Builder(std::move(symbols)), growth_limit_(growth_limit), seen_(std::make_unique<Seen>()) {}
+FoldingBuilder::FoldingBuilder(FoldingBuilder&& other) noexcept = default;
+FoldingBuilder::~FoldingBuilder() = default;
+
 std::vector<ValueId> FoldingBuilder::add(Node node, const std::vector<Type>& declared) {
   if (node.origins.empty()) node.origins = origins();
   if (ir::is_host(node.op) && node.op != Op::require)
     return Builder::add(std::move(node), declared);
   std::string key = Key(node).bytes;
-  if (auto found = seen_.find(key); found != seen_.end()) {
+  if (auto found = seen_->results.find(key); found != seen_->results.end()) {
     for (ValueId value : found->second) {
       if (graph().producer(value)->op == node.op) add_origins(value, node.origins);
     }
-    return found->second;
+    return {found->second.begin(), found->second.end()};
   }
   auto folded = node.op == Op::require || node.op == Op::constant ? std::nullopt : fold(node);
-  return seen_[key] = folded ? std::vector{*folded} : Builder::add(std::move(node), {});
+  auto results = folded ? std::vector{*folded} : Builder::add(std::move(node), {});
+  seen_->add(key, results);
+  return results;
 }
 
 std::optional<ValueId> FoldingBuilder::fold(const Node& node) {

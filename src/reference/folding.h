@@ -4,7 +4,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "ir/builder.h"
@@ -19,8 +18,9 @@ class FoldingBuilder : public ir::Builder {
 
   /// A result is folded if it has at most `growth_limit` elements, or no more than its operands.
   /// A broadcast stays one, unless it makes a list of sizes.
-  explicit FoldingBuilder(std::shared_ptr<ir::Symbols> symbols, int64_t growth_limit = kSmall)
-      : Builder(std::move(symbols)), growth_limit_(growth_limit) {}
+  explicit FoldingBuilder(std::shared_ptr<ir::Symbols> symbols, int64_t growth_limit = kSmall);
+  FoldingBuilder(FoldingBuilder&& other) noexcept;
+  ~FoldingBuilder() override;
 
   std::vector<ir::ValueId> add(ir::Node node, const std::vector<ir::Type>& declared) override;
 
@@ -31,6 +31,7 @@ class FoldingBuilder : public ir::Builder {
   Dim less(const Dim& a, const Dim& b) const;
 
  private:
+  struct Seen;
   struct Before {
     bool operator()(const Dim& a, const Dim& b) const { return Dim::order(a, b) < 0; }
   };
@@ -41,7 +42,7 @@ class FoldingBuilder : public ir::Builder {
   std::optional<Dim> apply(ir::Opcode fn, const Shape& operands, DType result) const;
 
   int64_t growth_limit_;
-  std::unordered_map<std::string, std::vector<ir::ValueId>> seen_;
+  std::unique_ptr<Seen> seen_;
   std::set<Dim, Before> sizes_;  ///< Those whose bounds do not show that they are natural.
 };
 
