@@ -1,4 +1,5 @@
 import os
+import zlib
 from pathlib import Path
 
 import onnx
@@ -27,9 +28,15 @@ def pytest_addoption(parser):
     parser.addoption("--graphs", metavar="FIRST:END", help="the seeds of the random graphs")
 
 
+def _is_slow(item):
+    """OpenCL compiles slowly, so a quick run takes one in five of its tests."""
+    on_opencl = hasattr(item, "callspec") and item.callspec.params.get("device") == "opencl"
+    return item.get_closest_marker("full") or (on_opencl and zlib.crc32(item.name.encode()) % 5)
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("full") and not config.getoption("--full"):
+        if _is_slow(item) and not config.getoption("--full"):
             item.add_marker(pytest.mark.skip(reason="needs --full"))
 
 

@@ -7,7 +7,7 @@ sizes; one that is invalid, too large or magnifies rounding errors is dropped.
 import random
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 from oracle import Oracle, relative_error
 from small_models import BOOL, INT64, model, value
 
@@ -68,11 +68,9 @@ class RandomModel:
         reads = sorted(names_read(self.step) & set(self.exact))
         alone = self.assemble(self.step, list(map(self.declare, reads)), [y])
         try:
-            session = Oracle(alone, optimize=False).session
-            exact, rounded = (
-                [session.run(None, {n: values[n][i] for n in reads})[0] for i in self.runs()]
-                for values in (self.exact, self.rounded)
-            )
+            exact = self.results(alone, self.exact)
+            round_products(alone.graph)
+            rounded = self.results(alone, self.rounded)
         except Exception:  # ONNX Runtime's errors have no common base.
             return
         if not all(a.ndim and 0 < a.size < 200_000 and is_moderate(a) for a in exact):
@@ -81,6 +79,11 @@ class RandomModel:
         if all(relative_error(a, b) < 2e-3 for a, b in zip(rounded, exact, strict=True)):
             self.nodes += self.step
             self.exact[y], self.rounded[y] = exact, rounded
+
+    def results(self, step, values):
+        session = Oracle(step, optimize=False).session
+        reads = [given.name for given in step.graph.input]
+        return [session.run(None, {n: values[n][i] for n in reads})[0] for i in self.runs()]
 
     def runs(self):
         return range(len(self.feeds))
@@ -128,6 +131,23 @@ def names_read(nodes):
 
 def to_half(array):
     return array.astype(np.float16).astype(array.dtype) if array.dtype.kind == "f" else array
+
+
+def round_products(graph):
+    """Rounds each product's operands to fp16, since a sharp softmax magnifies their errors."""
+    nodes = []
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                round_products(attribute.g)
+        for index, name in enumerate(node.input if node.op_type == "MatMul" else []):
+            half = f"{node.name}_half{index}"
+            node.input[index] = half + "_wide"
+            nodes.append(helper.make_node("Cast", [name], [half], to=TensorProto.FLOAT16))
+            nodes.append(helper.make_node("CastLike", [half, name], [half + "_wide"]))
+        nodes.append(node)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
 
 
 def is_moderate(array):

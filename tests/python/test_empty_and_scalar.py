@@ -89,9 +89,7 @@ def graph_of(body, sizes):
 
 
 @pytest.fixture(autouse=True)
-def untuned(monkeypatch, device, request):
-    if device == "opencl" and not request.config.getoption("--full"):
-        pytest.skip("OpenCL compiles slowly: needs --full")
+def untuned(monkeypatch):
     monkeypatch.setenv("TEMPRA_FIXED_TACTIC", "0")
 
 
