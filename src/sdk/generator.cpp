@@ -36,7 +36,11 @@ Lowered lower(const Region& region) {
   } else if (auto program = lower_fold(memory, *anchors[0], target)) {
     lowered.programs = {*program};
   }
-  for (LoopProgram& program : lowered.programs) merge_loops(program);
+  for (LoopProgram& program : lowered.programs) {
+    if (lowered.anchor != nullptr && folds_in_any_order(*lowered.anchor))
+      follow_load(graph, program);
+    merge_loops(program);
+  }
   return lowered;
 }
 
@@ -50,11 +54,11 @@ int lanes_for(const LoopProgram& program, bool along_fold) {
   return Printer::widest_lanes(program, vector_loop(program, along_fold), kMostLanes);
 }
 
-/// Whether the anchor's first operand lies in memory along this loop.
-bool reads_along(const LoopProgram& program, int loop) {
+/// Whether the anchor's first operand lies in memory along this loop, `step` elements a pass.
+bool reads_along(const LoopProgram& program, int loop, const Dim& step = 1) {
   for (Register r = 0; loop >= 0 && r < program.anchor; ++r) {
     const Instruction& it = program.instructions[r];
-    if (it.kind == Instruction::load && it.address.steps[loop] == 1) return true;
+    if (it.kind == Instruction::load && it.address.steps[loop] == step) return true;
   }
   return false;
 }
@@ -63,6 +67,36 @@ bool reads_along(const LoopProgram& program, int loop) {
 int team_for(int64_t work, int64_t passes, int most) {
   auto threads = static_cast<uint64_t>(std::clamp<int64_t>((work + passes - 1) / passes, 1, most));
   return static_cast<int>(std::bit_ceil(threads));
+}
+
+/// Whether the rows interleave in memory: each is made of short strips, and the next row's lie
+/// right after them.
+bool lies_in_strips(const Region& region, const LoopProgram& program) {
+  constexpr int64_t kLongestStrip = 64;
+  int inner = vector_loop(program, true);
+  int next_row = vector_loop(program, false);
+  if (next_row < 0 || find_loops(program, true).size() < 2) return false;
+  const Dim& strip = program.loops[inner].extent;
+  return strip.evaluate(region.graph.symbols->typical()) <= kLongestStrip &&
+         reads_along(program, inner) && reads_along(program, next_row, strip);
+}
+
+/// Adds `whole` with its rows in parts, where they are long and too few to fill a GPU.
+void add_parted(std::vector<Schedule>& list, Schedule whole, int64_t results, int64_t depth) {
+  constexpr int64_t kBlocks = 1024;
+  constexpr int64_t kMostTeams = 8;  // In a block, where they lie across the results.
+  (whole.along_fold ? depth : results) /= whole.lanes;
+  int teams = whole.along_fold && !whole.strips ? 1 : team_for(results, 1, kMostTeams);
+  whole.team = Schedule::kPartThreads / teams;
+  int64_t room = kBlocks / std::max<int64_t>((results + teams - 1) / teams, 1);
+  int64_t passes = depth / whole.team;
+  if (room < 4 || passes < 16) return;
+  // Each block of the second kernel reads what all parts came to, so they must not be too many.
+  auto most = static_cast<int>(std::min<int64_t>(room, 4 * whole.team));
+  for (int64_t each : {2, 8}) {
+    whole.parts = std::min(team_for(passes, each, most), most);
+    list.push_back(whole);
+  }
 }
 
 std::vector<Schedule> schedules(const Region& region, const ir::Node* anchor,
@@ -82,20 +116,38 @@ std::vector<Schedule> schedules(const Region& region, const ir::Node* anchor,
     return {whole};
   }
   int along = lanes_for(program, true);
-  if (anchor->op == Op::softmax || anchor->op == Op::normalize) {
-    return {{along, true, team_for(depth / along, 4, 512)},
-            {along, true, team_for(depth / along, 1, 512)}};
+  bool rows = reads_along(program, vector_loop(program, true));
+  bool columns = reads_along(program, vector_loop(program, false));
+  // A team's variables go through shared memory, which holds no more than this of two wide ones.
+  if (keeps_rows(*anchor) && dtype_size(region.graph.dtype(anchor->inputs[0])) > 4) {
+    across = std::min(across, 2);
+  }
+  std::vector<Schedule> list;
+  if (folds_in_any_order(*anchor)) {
+    Schedule strips{along, true, team_for(depth / along, 4, 128), 1, true};
+    if (lies_in_strips(region, program)) {
+      add_parted(list, strips, results, depth);
+      list.push_back(strips);
+    } else {
+      add_parted(list, columns && !rows ? Schedule{across} : Schedule{along, true}, results, depth);
+    }
+  }
+  if (keeps_rows(*anchor)) {
+    if (columns && !rows) {
+      list.push_back({across, false, team_for(depth, 8, 64)});
+      list.push_back({across, false, team_for(depth, 2, 128)});
+    }
+    list.push_back({along, true, team_for(depth / along, 4, 512)});
+    if (rows || !columns) list.push_back({along, true, team_for(depth / along, 1, 512)});
+    return list;
   }
   // Teams pay only where the results alone cannot fill a GPU.
   constexpr int64_t kBusyThreads = 1 << 17;
-  std::vector<Schedule> list;
-  bool rows = reads_along(program, vector_loop(program, true));
   if (rows && depth >= 16 && (anchor->op == Op::reduce || results < kBusyThreads / 8)) {
     list.push_back({along, true, team_for(depth / along, 4, 256)});
     list.push_back({along, true, team_for(depth / along, 1, 256)});
   }
-  if (results / across < kBusyThreads && depth >= 32 &&
-      reads_along(program, vector_loop(program, false))) {
+  if (results / across < kBusyThreads && depth >= 32 && columns) {
     list.push_back({across, false, team_for(depth, 8, 64)});
     list.push_back({across, false, team_for(depth, 2, 128)});
   }
@@ -117,7 +169,8 @@ bool is_heavy(const Region& region, const ir::Node* anchor, const LoopProgram& p
 
 std::string Schedule::name() const {
   std::string text = fmt::format("v{}", lanes);
-  if (team > 1 || along_fold) text += fmt::format(".{}{}", along_fold ? "row" : "column", team);
+  std::string_view way = strips ? "strip" : along_fold ? "row" : "column";
+  if (team > 1 || along_fold) text += fmt::format(".{}{}", way, team);
   return parts > 1 ? text + fmt::format("x{}", parts) : text;
 }
 
@@ -149,10 +202,12 @@ std::vector<KernelSource> generate(const Region& region, const Schedule& schedul
   Lowered lowered = lower(region);
   if (lowered.staged()) return write_stages(region, *lowered.anchor, dialect);
   std::vector<KernelSource> kernels;
-  for (LoopProgram& program : lowered.programs) {
+  for (const LoopProgram& program : lowered.programs) {
     Schedule fitted = schedule;
     fitted.lanes = std::min(schedule.lanes, lanes_for(program, schedule.along_fold));
-    kernels.push_back(write_kernel(region, lowered.anchor, std::move(program), fitted, dialect));
+    for (KernelSource& kernel : write_kernels(region, lowered.anchor, program, fitted, dialect)) {
+      kernels.push_back(std::move(kernel));
+    }
   }
   return kernels;
 }
@@ -160,7 +215,7 @@ std::vector<KernelSource> generate(const Region& region, const Schedule& schedul
 KernelSource generate_elementwise(const Region& region, LoopProgram program, Dialect dialect) {
   merge_loops(program);
   Schedule schedule{lanes_for(program, false)};
-  return write_kernel(region, nullptr, std::move(program), schedule, dialect);
+  return write_kernels(region, nullptr, program, schedule, dialect)[0];
 }
 
 }  // namespace tempra::sdk

@@ -10,12 +10,17 @@ namespace tempra::sdk {
 
 /// How a program's loops are dealt out to threads.
 struct Schedule {
+  static constexpr int kPartThreads = 256;  ///< In a block, where there are parts.
+
   int lanes = 1;            ///< Neighbouring passes that a thread makes as one vector.
   bool along_fold = false;  ///< Whether lanes and neighbouring threads run along the folded loops.
   int team = 1;             ///< Threads that share one result's folded loops; a power of two.
-  int parts = 1;  ///< Teams that share one row of a prefix_scan, which then takes two launches.
+  int parts = 1;  ///< At most so many teams share those loops, which then takes two launches.
+  /// With `along_fold`: rows lie in short strips between each other's, as groups of channels do in
+  /// an image, so neighbouring threads take neighbouring rows.
+  bool strips = false;
 
-  /// Such as "v8", "v4.row32", "v1.row256x128" or "v8.column16".
+  /// Such as "v8", "v4.row32", "v1.row256x128", "v8.column16" or "v4.strip32x64".
   std::string name() const;
   bool operator==(const Schedule&) const = default;
 };

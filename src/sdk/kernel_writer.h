@@ -12,8 +12,12 @@ std::vector<int> find_loops(const LoopProgram& program, bool folded);
 int vector_loop(const LoopProgram& program, bool folded);
 /// Whether the anchor gives a result for each element of a row, not one for the row.
 bool keeps_rows(const ir::Node& anchor);
+/// Whether it folds its operand's own elements, and their order is of no account.
+bool folds_in_any_order(const ir::Node& anchor);
 
-KernelSource write_kernel(const Region& region, const ir::Node* anchor, LoopProgram program,
-                          const Schedule& schedule, Dialect dialect);
+/// One kernel, or two to launch in turn.
+std::vector<KernelSource> write_kernels(const Region& region, const ir::Node* anchor,
+                                        const LoopProgram& program, const Schedule& schedule,
+                                        Dialect dialect);
 
 }  // namespace tempra::sdk

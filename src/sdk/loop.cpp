@@ -63,17 +63,27 @@ ir::Ints stride_order(const ir::Graph& graph, const Shape& strides) {
   return order;
 }
 
-/// Puts the loops that are not folded in the order in which the result lies in memory.
-void follow_store(const ir::Graph& graph, LoopProgram& program) {
-  Shape steps = program.stores[0].address.steps;
-  while (!steps.empty() && program.loops[steps.size() - 1].folded) steps.pop_back();
+/// Orders the loops from `first` on, one for each of `steps`, by those steps.
+void order_loops(const ir::Graph& graph, LoopProgram& program, size_t first, const Shape& steps) {
   ir::Ints order = stride_order(graph, steps);
   auto permute = [&](auto& items) {
     auto before = items;
-    for (size_t k = 0; k < order.size(); ++k) items[k] = before[order[k]];
+    for (size_t k = 0; k < order.size(); ++k) items[first + k] = before[first + order[k]];
   };
   permute(program.loops);
   for_each_address(program, [&](Address& address) { permute(address.steps); });
+}
+
+size_t count_unfolded(const LoopProgram& program) {
+  return std::count_if(program.loops.begin(), program.loops.end(),
+                       [](const Loop& loop) { return !loop.folded; });
+}
+
+/// Puts the loops that are not folded in the order in which the result lies in memory.
+void follow_store(const ir::Graph& graph, LoopProgram& program) {
+  Shape steps = program.stores[0].address.steps;
+  steps.resize(count_unfolded(program));
+  order_loops(graph, program, 0, steps);
 }
 
 /// The loops of a fold: the root's, and after them those that it folds over.
@@ -229,6 +239,17 @@ std::vector<LoopProgram> lower_scatter(const Memory& memory, const ir::Node& sca
     return true;
   });
   return {copy, update.value()};
+}
+
+void follow_load(const ir::Graph& graph, LoopProgram& program) {
+  size_t first = count_unfolded(program);
+  for (Register r = 0; r < program.anchor; ++r) {
+    const Instruction& it = program.instructions[r];
+    if (it.kind != Instruction::load) continue;
+    Shape steps(it.address.steps.begin() + static_cast<int>(first), it.address.steps.end());
+    if (std::count(steps.begin(), steps.end(), 0) == 0)
+      return order_loops(graph, program, first, steps);
+  }
 }
 
 void merge_loops(LoopProgram& program, bool across_axes) {

@@ -119,6 +119,9 @@ std::optional<LoopProgram> lower_fold(const Memory& memory, const ir::Node& anch
 std::vector<LoopProgram> lower_scatter(const Memory& memory, const ir::Node& scatter,
                                        const Placed& target);
 
+/// Puts the folded loops in the order in which the anchor's operand lies in memory.
+void follow_load(const ir::Graph& graph, LoopProgram& program);
+
 /// Joins neighbouring loops that every address walks as one. With `across_axes` false, loops of
 /// different axes stay apart. Folded loops never join others.
 void merge_loops(LoopProgram& program, bool across_axes = true);

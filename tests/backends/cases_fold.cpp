@@ -109,6 +109,53 @@ void add_rows(Cases& cases) {
     %s = reshape(%n) shape=[2,12,5,7]  %y = mul(%s, %g)  return %y })"});
 }
 
+/// A norm over groups of channels, of an image that is stored with its channels last.
+std::string group_norm(const std::string& image, const std::string& groups, int channels) {
+  return fmt::format(R"(graph(%a: $T[2,{0},{2}], %g "constant": $T[{2},1]) {{
+    %x = transpose(%a) perm=[0,2,1]  %r = reshape(%x) shape=[2,{1}]
+    %n = normalize(%r) epsilon=1e-05 center=1  %s = reshape(%n) shape=[2,{2},{0}]
+    %p = mul(%s, %g)  %y = transpose(%p) perm=[0,2,1]  return %y }})",
+                     image, groups, channels);
+}
+
+/// Rows that are few and long, which blocks share.
+void add_parted(Cases& cases) {
+  add(cases, kUsual, {"parted_one_group", group_norm("2501", "1,40016", 16)});
+  add(cases, kUsual, {"parted_groups", group_norm("1301", "5,5204", 20)});
+  add(cases, kUsual, {"parted_odd_groups", group_norm("701", "11,2103", 33)});
+  add(cases, {"float32", "float16", "float64"},
+      {"parted_instances", group_norm("2101", "24,2101", 24)});
+  add(cases, kSingle,
+      {"parted_groups_of_any_size",
+       "symbol s0 1 3000 5000 " + group_norm("s0", "4,2*s0", 8),
+       {{1}, {63}, {3000}, {4999}}});
+  add(cases, kSingle,
+      {"parted_off_center", group_norm("2501", "1,40016", 16), {}, {{0, {99, 101}}}});
+  add(cases, kSingle,
+      {.name = "parted_hidden",
+       .text = "symbol s0 1 9001 9001 graph(%x: $T[2,s0]) { %y = softmax(%x) return %y }",
+       .sizes = {{9001}, {4200}, {300}},
+       .edit = [](auto& in) {
+         for (int64_t i = 0; i < in[0].size() / 3; ++i) set_double(in[0], i, -INFINITY);
+       }});
+  add(cases, kUsual, {"parted_softmax_columns", R"(graph(%a: $T[3001,12]) {
+    %x = transpose(%a) perm=[1,0]  %s = softmax(%x)  %y = transpose(%s) perm=[1,0]  return %y })"});
+  for (std::string r : {"mean", "max", "argmax", "argmin"}) {
+    add(cases, kUsual, {"parted_rows_" + r, reduce(r, "3,50257", "1"), {}, {{0, {0, 1}}}});
+    add(cases, kSingle, {"parted_columns_" + r, reduce(r, "2,3001,12", "1"), {}, {{0, {0, 1}}}});
+  }
+  add(cases, kSingle, {"parted_many_terms", reduce("mean", "3000001", "0"), {}, {{0, {1, 1.1}}}});
+  add(cases, kSingle,
+      {.name = "parted_infinite", .text = reduce("sum", "2,9001", "1"), .edit = [](auto& in) {
+         set_double(in[0], 5, INFINITY);
+       }});
+  add(cases, {"int32"}, {"parted_ties_argmax", reduce("argmax", "2,30001", "1")});
+  add(cases, {"int64", "uint8"},
+      {"parted_any_length",
+       "symbol s0 0 20000 90000 " + reduce("sum", "3,s0", "1"),
+       {{0}, {1}, {257}, {20000}, {89999}}});
+}
+
 void add_scans(Cases& cases) {
   add(cases, {"float32", "float64", "int32", "int64"},
       {"scan_rows", "graph(%x: $T[3,1500]) { %y = prefix_scan(%x) axis=1 return %y }"});
@@ -136,6 +183,7 @@ void add_scans(Cases& cases) {
 void add_fold_cases(Cases& cases) {
   add_reductions(cases);
   add_rows(cases);
+  add_parted(cases);
   add_scans(cases);
 }
 
