@@ -48,7 +48,9 @@ Printer::Printer(const Region& region, LoopProgram program, int vector_loop, int
     if (instruction.kind == Instruction::load || instruction.kind == Instruction::index) {
       lanes_differ = lanes_differ || varies(instruction.address);
     }
+    lanes_differ = lanes_differ && !compares_whole_vectors(instruction);
     varies_.push_back(instruction.kind == Instruction::anchor ? anchor_varies : lanes_differ);
+    packed_.push_back(is_packed(static_cast<Register>(packed_.size())));
     if (instruction.kind == Instruction::load) add_buffer(instruction.buffer);
   }
   rounded_.resize(program_.instructions.size());
@@ -215,6 +217,29 @@ bool Printer::is_vector(const Address& address) const {
   return vector;
 }
 
+/// Whether it tests a position against a bound that lies between vectors, as a concat's parts do.
+bool Printer::compares_whole_vectors(const Instruction& it) const {
+  bool below = it.fn == ir::Opcode::less;
+  if (it.kind != Instruction::apply || (!below && it.fn != ir::Opcode::less_equal)) return false;
+  const Instruction& position = program_.instructions[it.operands[below ? 0 : 1]];
+  const Instruction& bound = program_.instructions[it.operands[below ? 1 : 0]];
+  if (position.kind != Instruction::index || !is_vector(position.address)) return false;
+  if (bound.kind == Instruction::constant) return bound.integer % lanes_ == 0;
+  const Address& size = bound.address;
+  return bound.kind == Instruction::index && size.offset.divisible_by(lanes_) &&
+         size == Address{size.offset, Shape(size.steps.size(), 0), {}};
+}
+
+/// Whether the register is unpacked from `v<register>`: a guarded vector, or a choice of such.
+bool Printer::is_packed(Register value) const {
+  const Instruction& it = program_.instructions[value];
+  if (it.kind == Instruction::load) {
+    return it.guard != kNoRegister && !varies(it.guard) && is_vector(it.address);
+  }
+  return it.kind == Instruction::apply && it.fn == ir::Opcode::select && !varies(it.operands[0]) &&
+         packed_[it.operands[1]] && packed_[it.operands[2]];
+}
+
 std::string Printer::address(const Address& address, bool with_lane) const {
   std::vector<std::string> terms;
   auto add = [&](const std::string& value, const Dim& factor) {
@@ -284,8 +309,16 @@ std::string Printer::instruction(Register value) const {
                                             : fmt::format("({}){:#x}", storage_type(it.dtype),
                                                           static_cast<uint64_t>(it.integer)));
   }
+  if (packed_[value]) {
+    return fmt::format("{} v{} = v{}; if (r{}) v{} = v{};\n", vector_type(it.dtype), value,
+                       it.operands[2], it.operands[0], value, it.operands[1]) +
+           unpack(value, fmt::format("v{}", value));
+  }
   std::vector<std::string> operands;
-  for (Register operand : it.operands) operands.push_back((*this)[operand]);
+  for (Register operand : it.operands) {
+    bool first_lane = varies(operand) && !varies(value);
+    operands.push_back(first_lane ? fmt::format("r{}[0]", operand) : (*this)[operand]);
+  }
   if (it.fn == ir::Opcode::wrap_index) {
     return define(value, fmt::format("wrap_index({}, {}, fault, tag)", join(operands, ", "),
                                      it.guard == kNoRegister ? "true" : (*this)[it.guard]));

@@ -98,6 +98,8 @@ class Printer {
  private:
   bool varies(const Address& address) const;
   bool is_vector(const Address& address) const;
+  bool compares_whole_vectors(const Instruction& it) const;
+  bool is_packed(Register value) const;
   std::string address(const Address& address, bool with_lane) const;
   std::string load(Register value) const;
   DType dtype_of(ir::ValueId buffer) const;
@@ -108,6 +110,7 @@ class Printer {
   int vector_loop_;
   int lanes_;
   std::vector<bool> varies_;
+  std::vector<bool> packed_;
   std::vector<bool> rounded_;  ///< Whether a register goes into one that is made a whole number.
   std::vector<ir::ValueId> buffers_;
 };

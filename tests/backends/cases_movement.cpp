@@ -55,6 +55,15 @@ void add_pads_and_concats(Cases& cases) {
        {{0}, {4}, {51}}});
   add(cases, kWidths, {"concat_last", R"(graph(%a: $T[4,3], %b: $T[4,70], %c: $T[4,1]) {
     %y = concat(%a, %b, %c) axis=1  return %y })"});
+  add(cases, kWidths,
+      {"concat_whole_vectors",
+       R"(symbol s0 0 2 9
+    graph(%a: $T[5,16], %b: $T[5,8*s0], %c: $T[5,8], %d: $T[5,24]) {
+    %y = concat(%a, %b, %c, %d) axis=1  return %y })",
+       {{0}, {2}, {9}}});
+  add(cases, kUsual, {"concat_split_vectors", R"(graph(%a: $T[5,16], %b: $T[5,3], %c: $T[5,13],
+    %d: $T[5,8]) { %e = exp(%a)  %j = concat(%e, %b, %c, %d, %a) axis=1  %y = relu(%j)
+    return %y })"});
   add(cases, kUsual, {"concat_token", R"(graph(%t "constant": $T[1,1,64], %x: $T[2,64,49],
     %p "constant": $T[1,50,64]) { %b = broadcast(%t) shape=[2,1,64]
     %s = transpose(%x) perm=[0,2,1]  %c = concat(%b, %s) axis=1  %y = add(%c, %p)  return %y })"});
