@@ -189,6 +189,47 @@ Inputs declare(const GraphProto& graph, const Shapes& shapes, const std::vector<
   return inputs;
 }
 
+void collect_shapes(const ir::Graph& graph, std::vector<const Shape*>& shapes) {
+  for (const ir::Value& value : graph.values) shapes.push_back(&value.type.shape);
+  for (const ir::Node& node : graph.nodes) {
+    for (const auto& [name, value] : node.attributes) {
+      if (const auto* body = std::get_if<ir::GraphPtr>(&value)) collect_shapes(**body, shapes);
+    }
+  }
+}
+
+/// A size that depends on data is guessed at its largest, and a product of such guesses may fit no
+/// memory. This lowers them until no tensor dwarfs those whose sizes are known.
+void temper(const ir::Graph& graph, const std::vector<ir::Symbol>& table, Ints& values) {
+  auto elements = [&](const Shape& shape) {
+    double count = 1;
+    for (const Dim& size : shape) count *= static_cast<double>(size.evaluate(values));
+    return count;
+  };
+  std::vector<const Shape*> shapes;
+  collect_shapes(graph, shapes);
+  std::vector<std::pair<const Shape*, std::set<int>>> guessed;
+  double most = 1 << 26;
+  for (const Shape* shape : shapes) {
+    std::set<int> ids;
+    for (const Dim& size : *shape) size.collect_symbols(ids);
+    std::erase_if(ids, [&](int id) { return !table[id].name.empty(); });
+    if (ids.empty()) {
+      most = std::max(most, 8 * elements(*shape));
+    } else {
+      guessed.emplace_back(shape, std::move(ids));
+    }
+  }
+  for (const auto& [shape, ids] : guessed) {
+    auto spare = [&](int id) { return values[id] - std::max<int64_t>(table[id].lower, 1); };
+    while (elements(*shape) > most) {
+      int id = std::ranges::max(ids, {}, spare);
+      if (spare(id) <= 0) break;
+      values[id] -= (spare(id) + 1) / 2;
+    }
+  }
+}
+
 void settle(const ir::Graph& graph, const std::set<int>& ranged, ir::Symbols& symbols) {
   std::vector<const ir::Node*> requirements;
   collect_requirements(graph, requirements);
@@ -214,6 +255,7 @@ void settle(const ir::Graph& graph, const std::set<int>& ranged, ir::Symbols& sy
                   name);
     }
   }
+  temper(graph, table, values);
   for (size_t id = 0; id < table.size(); ++id) table[id].typical = values[id];
 }
 

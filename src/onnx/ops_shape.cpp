@@ -155,7 +155,9 @@ Results squeeze(Call& c) {
   if (auto given = RuntimeAxes::of(c, 1, x.rank())) {
     Value kept = given->without(c.list(x.shape()));
     Shape typical = x.shape();
-    std::stable_partition(typical.begin(), typical.end(), [](const Dim& n) { return n != 1; });
+    Ints usual = c.builder.symbols().typical();
+    std::stable_partition(typical.begin(), typical.end(),
+                          [&](const Dim& n) { return n.evaluate(usual) != 1; });
     typical.resize(x.rank() - given->count());
     Shape ones = c.numbers(where(given->listed(), c.list(x.shape()), 1), 0);
     c.builder.require(product(ones) - 1, "expected axes of size 1 to squeeze");

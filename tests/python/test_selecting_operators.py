@@ -77,6 +77,23 @@ def test_nonzero_feeds_gather_with_none_some_and_all_set(device):
             np.testing.assert_array_equal(engine.run({"x": x, "mask": mask})["y"], x[None, mask])
 
 
+def test_all_pairs_of_a_few_chosen_elements_need_little_memory(device):
+    graph = model(
+        [
+            node("Compress", ["x", "mask"], ["chosen"]),
+            node("Unsqueeze", ["chosen", "last"], ["column"]),
+            node("Sub", ["column", "chosen"], ["y"]),
+        ],
+        [value("x", FLOAT, [1_000_000]), value("mask", BOOL, [1_000_000])],
+        [value("y", FLOAT, None)],
+        last=np.int64([1]),
+    )
+    x = random(1_000_000)
+    mask = np.arange(len(x)) % 100_003 == 0
+    found = tempra.build(graph, device=device).run({"x": x, "mask": mask})["y"]
+    np.testing.assert_array_equal(found, x[mask, None] - x[mask])
+
+
 def boxes(*shape, spread):
     generator = np.random.default_rng(1)
     corners = generator.uniform(0, spread, (*shape, 2))
