@@ -129,6 +129,10 @@ void add_parted(Cases& cases) {
       {"parted_groups_of_any_size",
        "symbol s0 1 3000 5000 " + group_norm("s0", "4,2*s0", 8),
        {{1}, {63}, {3000}, {4999}}});
+  add(cases, kUsual,
+      {"parted_groups_without_a_bound",
+       "symbol s0 0 3000 2147483647 " + group_norm("s0", "4,2*s0", 8),
+       {{0}, {63}, {7001}}});
   add(cases, kSingle,
       {"parted_off_center", group_norm("2501", "1,40016", 16), {}, {{0, {99, 101}}}});
   add(cases, kSingle,
