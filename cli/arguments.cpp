@@ -101,6 +101,7 @@ BuildOptions build_options(const Arguments& arguments) {
   options.tactic_sources = arguments.tactic_sources;
   options.deterministic = arguments.deterministic;
   options.feed = arguments.feed;
+  options.hardware_compatible = arguments.hardware_compatible;
   for (const std::string& shape : arguments.shapes) add_shape(shape, options);
   try {
     if (!arguments.device.empty()) Device::parse(arguments.device);

@@ -28,6 +28,7 @@ struct Arguments {
   std::string tactic_sources;
   std::string workspace;
   std::string refit;
+  std::string plugin;
   std::vector<std::string> shapes;
   std::vector<std::string> inputs;
   std::vector<std::string> items;
@@ -38,6 +39,7 @@ struct Arguments {
   int effort = LoadOptions().effort;
   double time_limit = 0;
   bool deterministic = false;
+  bool hardware_compatible = false;
   bool require_cache = false;
   bool no_retune = false;
   bool tunes = false;  ///< Whether any of the options that all commands share was given.

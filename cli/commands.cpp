@@ -2,8 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <chrono>
 
+#include "machine.h"
 #include "npy.h"
 #include "reports.h"
 #include "text.h"
@@ -115,7 +117,15 @@ void inspect_command(const Arguments& arguments) {
                    arguments);
 }
 
-void devices_command(const Arguments& arguments) { print_devices(arguments.json); }
+void devices_command(const Arguments& arguments) {
+  if (arguments.plugin.empty()) return print_devices(arguments.json);
+  const std::vector<PluginCheck> checks = check_plugin(arguments.plugin);
+  print_checks(checks, arguments.json);
+  if (auto failures =
+          std::ranges::count(checks, PluginCheck::Outcome::failed, &PluginCheck::outcome)) {
+    throw std::runtime_error(fmt::format("{} of {} checks failed", failures, checks.size()));
+  }
+}
 
 void config_command(const Arguments& arguments) { print_settings(arguments.json); }
 

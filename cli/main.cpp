@@ -42,6 +42,8 @@ void add_tactic_options(CLI::App& command, Arguments& arguments) {
            "Most scratch memory that a tactic may use: 64M");
   command.add_flag("--deterministic", arguments.deterministic,
                    "Only tactics that give the same bits on every run");
+  command.add_flag("--hardware-compatible", arguments.hardware_compatible,
+                   "Only code that runs on any NVIDIA GPU from capability 8.0");
 }
 
 void add_model(CLI::App& command, Arguments& arguments, const std::string& description) {
@@ -147,7 +149,13 @@ void define_commands(CLI::App& app, Arguments& arguments) {
       ->excludes(json, candidates);
   add_model_or_engine(inspect);
 
-  add_json(add("devices", "List the devices, best first", devices_command));
+  CLI::App& devices =
+      add("devices", "List the devices, best first, and diagnose the back ends", devices_command);
+  add_json(devices);
+  devices
+      .add_option("--check", arguments.plugin, "Test a back end: its file, its kind or one device")
+      ->check(refuse_empty)
+      ->type_name("PLUGIN");
   add_json(add("config", "List the settings and where their values come from", config_command));
 }
 

@@ -3,18 +3,11 @@
 #include <fmt/core.h>
 #include <sys/resource.h>
 
-#include <nlohmann/json.hpp>
-
+#include "json.h"
 #include "text.h"
 
 namespace tempra::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
-
-void print_json(const Json& value) {
-  fmt::print("{}\n", value.dump(2, ' ', false, Json::error_handler_t::replace));
-}
 
 std::string text_of(const Json& value) {
   return value.is_string() ? value.get<std::string>() : value.dump();
@@ -40,8 +33,10 @@ std::string describe_tensor(const Json& tensor) {
 }
 
 std::string describe_memory(const Json& memory) {
-  return fmt::format("{} of weights, {} of arena", format_bytes(memory.at("weights")),
-                     format_bytes(memory.at("arena")));
+  return fmt::format(
+      "{} of weights, {} of arena{}", format_bytes(memory.at("weights")),
+      format_bytes(memory.at("arena")),
+      memory.contains("total") ? ", at most " + format_bytes(memory.at("total")) + " in all" : "");
 }
 
 std::string tuned_time(const Json& layer) {
@@ -119,10 +114,20 @@ void print_inspection(const std::string& inspection, const Arguments& arguments)
 
   Table layers = {{"time_us", "device", "precision", "nodes", "candidates", "tactic", "layer"}};
   for (const Json& layer : engine.at("layers")) {
+    const auto add_copies = [&](const char* end) {
+      for (const Json& copy : layer.value("copies", Json::array())) {
+        if (copy.at(end) != "cpu") continue;
+        layers.push_back({"", "", "", "", "", "copy",
+                          fmt::format("{} from {} to {}", format_bytes(copy.at("bytes")),
+                                      text_of(copy.at("from")), text_of(copy.at("to")))});
+      }
+    };
+    add_copies("to");
     layers.push_back({tuned_time(layer), text_of(layer.at("device")),
                       text_of(layer.at("precision")), std::to_string(layer.at("nodes").size()),
                       std::to_string(layer.at("candidates").size()), text_of(layer.at("tactic")),
                       text_of(layer.at("name"))});
+    add_copies("from");
   }
   fmt::print("\n");
   print_table(layers);
@@ -171,48 +176,6 @@ void print_benchmark(const Engine& engine, const Benchmark& benchmark, const Arg
                                          format_bytes(memory.at("host_peak")))});
   print_table(table);
   if (arguments.profile) print_profile(benchmark.layers);
-}
-
-void print_devices(bool json) {
-  Json list = Json::array();
-  Table table = {{"id", "name", "architecture", "units", "memory", "limit", "libraries"}};
-  for (const DeviceInfo& info : devices()) {
-    list.push_back({{"id", info.device.id()},
-                    {"kind", info.device.kind},
-                    {"name", info.name},
-                    {"vendor", info.vendor},
-                    {"architecture", info.architecture},
-                    {"compute_units", info.compute_units},
-                    {"memory_total", info.memory_total},
-                    {"memory_limit", info.memory_limit},
-                    {"numa_node", info.numa_node},
-                    {"libraries", info.libraries}});
-    std::string libraries;
-    for (const auto& [name, version] : info.libraries) {
-      libraries += fmt::format("{}{} {}", libraries.empty() ? "" : ", ", name, version);
-    }
-    table.push_back({info.device.id(), info.name, info.architecture,
-                     std::to_string(info.compute_units), format_bytes(info.memory_total),
-                     format_bytes(info.memory_limit), libraries});
-  }
-  json ? print_json(list) : print_table(table);
-  for (const BackendInfo& backend : backends()) {
-    if (backend.problem.empty()) continue;
-    fmt::print(json ? stderr : stdout, "{}: unavailable: {}\n",
-               printable(backend.kind.empty() ? backend.path : backend.kind),
-               printable(backend.problem));
-  }
-}
-
-void print_settings(bool json) {
-  Json all = Json::object();
-  Table table = {{"setting", "value", "source", "description"}};
-  for (const SettingInfo& setting : settings()) {
-    all[setting.name] = {
-        {"value", setting.value}, {"source", setting.source}, {"description", setting.description}};
-    table.push_back({setting.name, setting.value, setting.source, setting.description});
-  }
-  json ? print_json(all) : print_table(table);
 }
 
 }  // namespace tempra::cli

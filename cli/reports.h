@@ -12,7 +12,5 @@ namespace tempra::cli {
 void print_inspection(const std::string& inspection, const Arguments& arguments);
 void print_build(const Engine& engine, const std::string& path, double seconds);
 void print_benchmark(const Engine& engine, const Benchmark& benchmark, const Arguments& arguments);
-void print_devices(bool json);
-void print_settings(bool json);
 
 }  // namespace tempra::cli

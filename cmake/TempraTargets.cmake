@@ -19,6 +19,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(TEMPRA_BIN_DIR bin CACHE STRING "Where the command is installed, under the prefix")
 set(TEMPRA_LIB_DIR lib CACHE STRING "Where the library and plugins are installed, under the prefix")
+set(TEMPRA_INCLUDE_DIR ${TEMPRA_LIB_DIR}/../include)
+cmake_path(NORMAL_PATH TEMPRA_INCLUDE_DIR)
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
@@ -50,17 +52,7 @@ function(tempra_module name)
   target_link_libraries(tempra_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_LIBRARIES})
 endfunction()
 
-# tempra_plugin(kind SOURCES ... [LIBRARIES ...])
-#
-# A back end, libtempra-<kind>.so, which exports the plugin entry point and nothing else.
-function(tempra_plugin kind)
-  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
-  add_library(tempra-${kind} MODULE ${ARG_SOURCES})
-  target_link_libraries(tempra-${kind} PRIVATE tempra_sdk ${ARG_LIBRARIES})
-  target_link_options(tempra-${kind} PRIVATE
-    LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/plugin.map LINKER:--no-undefined)
-  install(TARGETS tempra-${kind} LIBRARY DESTINATION ${TEMPRA_LIB_DIR})
-endfunction()
+include(TempraPlugin)
 
 # tempra_embed(target file...)
 #

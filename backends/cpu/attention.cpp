@@ -60,7 +60,7 @@ class Runner {
     if (operands.size() == 4) bind_mask(schedule, operands[3], graph.type(anchor.inputs[3]));
 
     int64_t all_heads = q[0] * heads_;
-    int64_t wanted = schedule.tasks_for(all_heads * queries_ * keys_ * 4);
+    int64_t wanted = schedule.tasks_for_terms(all_heads * queries_ * keys_ * 4);
     query_parts_ =
         std::max(divide_up(queries_, kMostQueries),
                  std::min(divide_up(wanted, all_heads), divide_up(queries_, 2 * kStrip)));

@@ -31,12 +31,14 @@ uint64_t pages_in_bytes(int name) {
   return static_cast<uint64_t>(sysconf(name)) * static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
 }
 
+uint64_t memory_available() {
+  std::string kibibytes = read_field("/proc/meminfo", "MemAvailable");
+  return kibibytes.empty() ? pages_in_bytes(_SC_AVPHYS_PAGES) : std::stoull(kibibytes) << 10;
+}
+
 class Device : public sdk::Device {
  public:
-  uint64_t memory_free() override {
-    std::string kibibytes = read_field("/proc/meminfo", "MemAvailable");
-    return kibibytes.empty() ? pages_in_bytes(_SC_AVPHYS_PAGES) : std::stoull(kibibytes) << 10;
-  }
+  uint64_t memory_free() override { return memory_available(); }
 
   void* allocate(uint64_t size) override {
     // Weights are streamed once a run, so small pages would cost a page walk for every 4 KiB.
@@ -103,6 +105,7 @@ class Backend : public sdk::Backend {
          .flags = TEMPRA_DEVICE_HOST_MEMORY | TEMPRA_DEVICE_ADDRESSES | TEMPRA_DEVICE_SYNCHRONOUS,
          .compute_units =
              known ? CPU_COUNT(&cores) : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)),
+         .numa_node = 0,
          .alignment = kAlignment,
          .memory_total = pages_in_bytes(_SC_PHYS_PAGES)}};
   }
@@ -111,6 +114,9 @@ class Backend : public sdk::Backend {
     if (index != 0) fail(ErrorCode::device, "there is one CPU device, and no cpu:{}", index);
     return std::make_unique<Device>();
   }
+
+  std::optional<uint64_t> memory_free(int /*index*/) override { return memory_available(); }
+  std::vector<sdk::LibraryDescription> describe_libraries() override { return {diagnose_onednn()}; }
 
  private:
   const tempra_host* host_;

@@ -150,7 +150,7 @@ class FoldKernel : public Kernel {
     int64_t results = after.columns();
     int64_t terms = across ? term.rows() : term.columns();
     int64_t tasks =
-        std::min(schedule.tasks_for(results * terms), divide_up(results, across ? 16 : 1));
+        std::min(schedule.tasks_for_terms(results * terms), divide_up(results, across ? 16 : 1));
     Area area = schedule.reserve_for_each_thread(Nest::kBlock * int64_t{sizeof(T)});
     T least = range_end<T>(operand_, -INFINITY);
     T most = range_end<T>(operand_, INFINITY);

@@ -78,7 +78,7 @@ class RowsKernel : public Kernel {
     int64_t capacity = std::max(length, Nest::kBlock);
     auto size = static_cast<int64_t>(dtype_size(wide(dtype_)));
     Area area = schedule.reserve_for_each_thread(capacity * size);
-    int64_t tasks = std::min(schedule.tasks_for(after.rows() * length), after.rows());
+    int64_t tasks = std::min(schedule.tasks_for_terms(after.rows() * length), after.rows());
     DType dtype = graph_.dtype(result());
     schedule.add([=, this](const Launch& launch) {
       launch.parallel(tasks, [&](int64_t task, int member) {

@@ -7,8 +7,6 @@ namespace tempra::cpu {
 namespace {
 
 constexpr int64_t kLine = 64;
-/// Less than this takes about as long as handing it to another thread.
-constexpr int64_t kLeastTask = 8192;
 
 struct Event : sdk::Event {
   void wait() override {}
@@ -38,9 +36,9 @@ Schedule::Schedule(const ir::Graph& graph, Stream& stream, Symbols symbols)
       symbols_(symbols.begin(), symbols.end()),
       buffers_(graph.values.size()) {}
 
-int64_t Schedule::tasks_for(int64_t elements) const {
+int64_t Schedule::cut(int64_t work, int64_t threshold) const {
   if (threads() == 1) return 1;
-  return std::clamp<int64_t>(elements / kLeastTask, 1, int64_t{4} * threads());
+  return std::clamp<int64_t>(work / divide_up(threshold, 2), 1, int64_t{4} * threads());
 }
 
 Area Schedule::reserve(int64_t bytes) {

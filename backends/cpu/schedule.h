@@ -38,6 +38,8 @@ class Stream : public sdk::Stream {
   void record(sdk::Event& event) override;
 
   Team team;
+  const int64_t elementwise_threshold = sdk::setting_number("elementwise_threshold").value();
+  const int64_t reduction_threshold = sdk::setting_number("reduction_threshold").value();
   std::atomic<uint32_t> fault = 0;
 };
 
@@ -82,7 +84,9 @@ class Schedule : public sdk::Prepared {
   int64_t size(const Dim& dim) const { return dim.evaluate(symbols_); }
   Ints sizes(const Shape& shape) const { return evaluate(shape, symbols_); }
   /// Into how many tasks to cut work on this many elements, where each costs about a cycle.
-  int64_t tasks_for(int64_t elements) const;
+  int64_t tasks_for(int64_t elements) const { return cut(elements, stream_.elementwise_threshold); }
+  /// The same for work that folds them.
+  int64_t tasks_for_terms(int64_t terms) const { return cut(terms, stream_.reduction_threshold); }
 
   Area reserve(int64_t bytes);
   Area reserve_for_each_thread(int64_t bytes);
@@ -96,6 +100,8 @@ class Schedule : public sdk::Prepared {
   void launch(const tempra_launch& launch) override;
 
  private:
+  int64_t cut(int64_t work, int64_t threshold) const;
+
   const ir::Graph& graph_;
   Stream& stream_;
   Ints symbols_;

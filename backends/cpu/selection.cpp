@@ -27,7 +27,7 @@ Operand dense(const ir::Graph& graph, ir::ValueId value) {
 /// Adds a step that calls `body(launch, member, item)` for each item, which costs about `cycles`.
 template <typename Body>
 void add_items(Schedule& schedule, int64_t items, int64_t cycles, Body body) {
-  int64_t tasks = std::min(schedule.tasks_for(items * std::max<int64_t>(cycles, 1)), items);
+  int64_t tasks = std::min(schedule.tasks_for_terms(items * std::max<int64_t>(cycles, 1)), items);
   schedule.add([=](const Launch& launch) {
     launch.parallel(tasks, [&](int64_t task, int member) {
       Part own(items, tasks, task);

@@ -38,6 +38,8 @@ void offer_selection(const sdk::Region& region, const ir::Node& anchor, Offers& 
 
 /// A line for the device's list of libraries, or nothing. It loads none.
 std::string describe_onednn();
+/// It loads the library.
+sdk::LibraryDescription diagnose_onednn();
 
 /// Whether a conv or window_reduce reads or writes with its channels adjacent.
 bool has_channels_last(const ir::Graph& graph, const ir::Node& anchor);

@@ -160,7 +160,8 @@ class WindowKernel : public Kernel {
       ++runs.back().pixels;
     }
     int64_t taps = schedule.size(product(window_));
-    runner.tasks = std::min(runner.lines, schedule.tasks_for(element_count(output) * taps / 8));
+    runner.tasks =
+        std::min(runner.lines, schedule.tasks_for_terms(element_count(output) * taps / 8));
     runner.taps = schedule.reserve_for_each_thread((2 * taps + 1) * int64_t{sizeof(Tap)});
     runner.outlet = epilogue_.bind(schedule, tile_floats, false);
     schedule.add(std::move(runner));

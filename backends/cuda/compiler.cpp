@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <nvrtc.h>
+#include <unistd.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -24,7 +25,7 @@ namespace {
 namespace fs = std::filesystem;
 
 struct Nvrtc : Library {
-  explicit Nvrtc(bool apart)
+  explicit Nvrtc(bool apart = false)
       : Library("libnvrtc.so.13", "install the CUDA 13 toolkit or NVIDIA's nvidia-cuda-nvrtc wheel",
                 apart) {}
 
@@ -37,18 +38,20 @@ struct Nvrtc : Library {
   TEMPRA_IMPORT(nvrtcGetProgramLog)
   TEMPRA_IMPORT(nvrtcGetCUBINSize)
   TEMPRA_IMPORT(nvrtcGetCUBIN)
+  TEMPRA_IMPORT(nvrtcGetPTXSize)
+  TEMPRA_IMPORT(nvrtcGetPTX)
 
   void check(nvrtcResult result) const {
     if (result != NVRTC_SUCCESS) fail(ErrorCode::device, "NVRTC: {}", nvrtcGetErrorString(result));
   }
 
-  std::pair<int, int> version() const {
-    std::pair<int, int> number;
-    check(nvrtcVersion(&number.first, &number.second));
+  Version version() const {
+    Version number;
+    check(nvrtcVersion(&number.major, &number.minor));
     return number;
   }
 
-  std::string compile(const std::string& source, const std::string& target) const {
+  std::string compile(const std::string& source, const std::string& target, bool ptx) const {
     nvrtcProgram program = nullptr;
     check(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
     auto destroy = [this](nvrtcProgram* dying) { nvrtcDestroyProgram(dying); };
@@ -61,9 +64,9 @@ struct Nvrtc : Library {
       check(nvrtcGetProgramLog(program, log.data()));
       fail(ErrorCode::internal, "NVRTC cannot compile a kernel: {}", log.substr(0, log.find('\0')));
     }
-    check(nvrtcGetCUBINSize(program, &size));
+    check((ptx ? nvrtcGetPTXSize : nvrtcGetCUBINSize)(program, &size));
     std::string code(size, '\0');
-    check(nvrtcGetCUBIN(program, code.data()));
+    check((ptx ? nvrtcGetPTX : nvrtcGetCUBIN)(program, code.data()));
     return code;
   }
 };
@@ -77,22 +80,13 @@ const Nvrtc& shared_nvrtc() {
 const Nvrtc& own_nvrtc() {
   static const Nvrtc* const own = [] {
     // The copy lies in no folder, so it could not find its companion beside it.
-    auto [major, minor] = shared_nvrtc().version();
+    auto [major, minor, patch] = shared_nvrtc().version();
     auto builtins = fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
     dlopen(fs::path(shared_nvrtc().path()).replace_filename(builtins).c_str(),
            RTLD_LAZY | RTLD_LOCAL);
     return new Nvrtc(true);
   }();
   return *own;
-}
-
-void write_file(const fs::path& path, std::string_view first, std::string_view second = {}) {
-  std::error_code ignored;  // Writing reports the cause.
-  fs::create_directories(path.parent_path(), ignored);
-  AtomicFile file(path);
-  file.write(first);
-  file.write(second);
-  file.commit(false);
 }
 
 /// Compiled kernels on disk, each after the digest of its bytes. The least recently used go first.
@@ -125,7 +119,7 @@ class DiskCache {
   void store(const std::string& key, const std::string& code) const {
     try {
       if (limit_ == 0) fail(ErrorCode::io, "kernel_cache_limit is 0");
-      write_file(folder_ / key, digest(code), code);
+      write_scratch_file(folder_ / key, digest(code) + code);
     } catch (const Error& error) {
       static std::once_flag warned;
       std::call_once(warned, [&] {
@@ -179,21 +173,44 @@ void expect_kernels() {
                                                : std::future<void>();
 }
 
-std::string compile_kernel(const std::string& source, int capability) {
-  auto [major, minor] = shared_nvrtc().version();
+void check_driver_cache() {
+  static std::once_flag checked;
+  std::call_once(checked, [] {
+    auto variable = [](const char* name) {
+      return std::string(std::getenv(name) != nullptr ? std::getenv(name) : "");
+    };
+    fs::path folder = variable("CUDA_CACHE_PATH");
+    if (folder.empty()) folder = variable("HOME") + "/.nv/ComputeCache";
+    fs::path existing = fs::absolute(folder);
+    for (std::error_code error; !fs::exists(existing, error) && existing.has_relative_path();)
+      existing = existing.parent_path();
+    bool off = variable("CUDA_CACHE_DISABLE") == "1";
+    if (!off && access((existing / "").c_str(), W_OK) == 0) return;
+    sdk::log(
+        sdk::LogLevel::warning,
+        fmt::format(
+            "the driver's JIT cache {}, so a hardware-compatible engine is compiled at each load",
+            off ? "is off (CUDA_CACHE_DISABLE)"
+                : "cannot be written in " + quote(folder.string())));
+  });
+}
+
+sdk::LibraryDescription describe_nvrtc() { return describe_library<Nvrtc>("NVRTC"); }
+
+std::string compile_kernel(const std::string& source, int capability, bool portable) {
+  auto [major, minor, patch] = shared_nvrtc().version();
   // Hopper's own instructions need the "a" target, whose code runs on 9.0 alone.
-  std::string target =
-      fmt::format("--gpu-architecture=sm_{}{}", capability, capability == 90 ? "a" : "");
+  std::string target = fmt::format("--gpu-architecture={}_{}{}", portable ? "compute" : "sm",
+                                   capability, capability == 90 ? "a" : "");
   std::string key = digest(fmt::format("{}.{} {} {}", major, minor, target, source));
-  if (std::string dump = sdk::setting("dump"); !dump.empty())
-    write_file(fs::path(dump) / (key + ".cu"), source);
+  sdk::dump(key + ".cu", source);
   // Tactics share kernels, such as an epilogue. One thread compiles it, and the rest find it
   // cached.
   static std::array<std::mutex, 1024> turns;
   std::lock_guard turn(turns[std::hash<std::string>()(key) % turns.size()]);
   DiskCache cache;
   if (auto code = cache.find(key)) return *code;
-  std::string code = own_nvrtc().compile(source, target);
+  std::string code = own_nvrtc().compile(source, target, portable);
   cache.store(key, code);
   return code;
 }

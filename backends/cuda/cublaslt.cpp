@@ -9,6 +9,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "cuda/handles.h"
 #include "cuda/product.h"
 #include "cuda/tactics.h"
 
@@ -23,7 +24,11 @@ constexpr std::string_view kAnySize = "cublaslt.any_size";
 struct Api : Library {
   Api()
       : Library("libcublasLt.so.13",
-                "install the CUDA 13 toolkit or NVIDIA's nvidia-cublas wheel") {}
+                "install the CUDA 13 toolkit or NVIDIA's nvidia-cublas wheel") {
+    require(version(), {13, 0});
+  }
+
+  Version version() const { return Version::of(cublasLtGetVersion()); }
 
   TEMPRA_IMPORT(cublasLtGetVersion)
   TEMPRA_IMPORT(cublasLtGetStatusString)
@@ -49,11 +54,7 @@ const Api* available() {
   return sdk::setting_is_on("blas_fallback") ? nullptr : optional_library<Api>("cuBLASLt");
 }
 
-const Api& api() {
-  const Api* loaded = optional_library<Api>("cuBLASLt");
-  if (loaded == nullptr) fail(ErrorCode::device, "a layer needs cuBLASLt, which cannot be loaded");
-  return *loaded;
-}
+const Api& api() { return required_library<Api>("cuBLASLt"); }
 
 void check(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -84,16 +85,6 @@ struct Problem {
   std::array<bool, 2> arranged{};
   bool held = false;
 };
-
-/// Whether a matrix has unit steps one way and no overlap the other.
-bool is_dense(const Matrix& matrix, const Dim& rows, const Dim& columns) {
-  auto fits = [](const Dim& count, const Dim& step, const Dim& lines, const Dim& leading) {
-    return (count == 1 || step == 1) && (lines == 1 || provably_le(count, leading));
-  };
-  return provably_le(0, matrix.batch_stride()) &&
-         (fits(columns, matrix.column_stride(), rows, matrix.row_stride()) ||
-          fits(rows, matrix.row_stride(), columns, matrix.column_stride()));
-}
 
 std::optional<Problem> pose(const sdk::Region& region, const ir::Node& anchor) {
   const ir::Graph& graph = region.graph;
@@ -238,9 +229,9 @@ class Description {
       return dtype == DType::float64 ? static_cast<const void*>(&kDouble[one]) : &kSingle[one];
     };
     check(api().cublasLtMatmul(
-        static_cast<cublasLtHandle_t>(call.stream.cublaslt.get()), operation_.get(), factor(true),
-        start(problem_.right.view), layouts_[0].get(), start(problem_.left.view), layouts_[1].get(),
-        factor(epilogue.residual.has_value()),
+        static_cast<cublasLtHandle_t>(call.stream.handles.cublaslt.get()), operation_.get(),
+        factor(true), start(problem_.right.view), layouts_[0].get(), start(problem_.left.view),
+        layouts_[1].get(), factor(epilogue.residual.has_value()),
         start(epilogue.residual.value_or(problem_.result.view)), layouts_[2].get(),
         start(problem_.result.view), layouts_[2].get(), &algorithm.algo, call.workspace,
         algorithm.workspaceSize, call.stream.get()));
@@ -337,9 +328,8 @@ void write(Recipe& recipe, const ir::Node& anchor, const std::string& name) {
             .buffer;
   }
   recipe.add([problem, chosen](Stream& stream, Symbols symbols) {
-    if (!stream.cublaslt) stream.cublaslt = make_handle(stream.context());
     auto description = std::make_shared<Description>(problem, symbols);
-    auto* handle = static_cast<cublasLtHandle_t>(stream.cublaslt.get());
+    auto* handle = static_cast<cublasLtHandle_t>(cublaslt_handle(stream));
     cublasLtMatmulHeuristicResult_t algorithm{};
     if (chosen) {
       algorithm = chosen->restore(handle, problem);
@@ -355,14 +345,19 @@ void write(Recipe& recipe, const ir::Node& anchor, const std::string& name) {
   if (problem.held) recipe.finish();
 }
 
-Tactic find(const sdk::Region& /*region*/, const ir::Node& anchor, const std::string& name) {
-  return {{name, "cublaslt"}, [&anchor, name](Recipe& recipe) { write(recipe, anchor, name); }};
+Tactic find(const sdk::Region& region, const ir::Node& anchor, const std::string& name) {
+  Tactic tactic{{name, "cublaslt"},
+                [&anchor, name](Recipe& recipe) { write(recipe, anchor, name); }};
+  if (region.tf32 || region.graph.dtype(anchor.output()) != DType::float32)
+    tactic.description.flags |= TEMPRA_TACTIC_TENSOR_CORES;
+  return tactic;
 }
 
 Tactics list(const Target& target, const sdk::Region& region, const ir::Node& anchor) {
   auto problem = pose(region, anchor);
   if (!problem || available() == nullptr || is_plain_convolution(region, anchor)) return {};
-  if (!region.graph.symbols->table.empty()) return {find(region, anchor, std::string(kAnySize))};
+  if (target.portable || !region.graph.symbols->table.empty())
+    return {find(region, anchor, std::string(kAnySize))};
   Tactics tactics;
   for (const auto& found : candidates(target, *problem)) {
     std::string name = name_of(found.algo);
@@ -377,10 +372,13 @@ Tactics list(const Target& target, const sdk::Region& region, const ir::Node& an
 
 const Family kCublasLt = {"cublaslt.", list, find};
 
-std::string cublaslt_version() {
-  if (available() == nullptr) return {};
-  size_t version = api().cublasLtGetVersion();
-  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+std::string cublaslt_version() { return available() != nullptr ? api().version().text() : ""; }
+
+sdk::LibraryDescription describe_cublaslt() { return describe_library<Api>("cuBLASLt"); }
+
+void* cublaslt_handle(Stream& stream) {
+  if (!stream.handles.cublaslt) stream.handles.cublaslt = make_handle(stream.context());
+  return stream.handles.cublaslt.get();
 }
 
 }  // namespace tempra::cuda

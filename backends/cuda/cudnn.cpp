@@ -2,6 +2,8 @@
 //
 // A "fused" tactic gives cuDNN the whole region. A "bare" one gives it the anchor, and a generated
 // kernel does the rest. Where sizes vary, a precompiled engine is picked for each size.
+#include <algorithm>
+#include <mutex>
 #include <numeric>
 
 #include "base/dtype.h"
@@ -193,18 +195,53 @@ std::vector<cudnn::Configuration> suggest(const cudnn::Handle& handle, const Pro
   return found;
 }
 
-cudnn::Plan plan_for_sizes(const cudnn::Handle& handle, const Problem& problem, Symbols symbols) {
+/// The first of cuDNN's suggestions that keeps to `workspace`; if none does, the first of all.
+cudnn::Plan plan_for_sizes(const cudnn::Handle& handle, const Problem& problem, Symbols symbols,
+                           uint64_t workspace = UINT64_MAX) {
   std::string refusal = "it suggests no precompiled engine";
+  std::optional<cudnn::Plan> first;
   for (const auto& configuration : suggest(handle, problem, symbols)) {
     if (configuration.compiles || !configuration.deterministic) continue;
     try {
-      return {handle, configuration};
+      cudnn::Plan plan(handle, configuration);
+      if (plan.workspace() <= workspace) return plan;
+      if (!first) first = plan;
     } catch (const Error& error) {
       refusal = error.what();
     }
   }
+  if (first) return *first;
   fail(ErrorCode::unsupported, "cuDNN cannot run a convolution at these sizes: {}", refusal);
 }
+
+/// Memory is planned at the top of the ranges, so smaller sizes should need no more than that.
+class WorkspaceCap {
+ public:
+  explicit WorkspaceCap(const ir::Symbols& symbols) {
+    for (const ir::Symbol& symbol : symbols.table) top_.push_back(symbol.upper);
+    if (std::ranges::count(top_, Dim::kUnbounded) > 0) top_.clear();
+  }
+
+  bool is_top(Symbols symbols) const { return !top_.empty() && std::ranges::equal(top_, symbols); }
+
+  uint64_t bytes(const cudnn::Handle& handle, const Problem& problem) {
+    constexpr uint64_t kLeast = 4 << 20;  // Small sizes often gain by splitting their sums.
+    std::call_once(found_, [&] {
+      try {
+        if (!top_.empty())
+          bytes_ = std::max(plan_for_sizes(handle, problem, top_).workspace(), kLeast);
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::unsupported) throw;  // The top sizes need not go together.
+      }
+    });
+    return bytes_;
+  }
+
+ private:
+  ir::Ints top_;
+  std::once_flag found_;
+  uint64_t bytes_ = UINT64_MAX;
+};
 
 void write(Recipe& recipe, const ir::Node& anchor, bool fused, const std::string& engine) {
   auto posed = pose(recipe.region, anchor, fused);
@@ -228,11 +265,12 @@ void write(Recipe& recipe, const ir::Node& anchor, bool fused, const std::string
   }
   sdk::View& result = problem.tensors[problem.result_slot()];
   if (problem.held) result = recipe.hold(anchor.output(), result.strides);
-  recipe.add([problem, json](Stream& stream, Symbols symbols) {
-    if (!stream.cudnn) stream.cudnn = cudnn::borrow_handle(stream.context());
-    auto handle = std::static_pointer_cast<cudnnContext>(stream.cudnn);
+  auto cap = std::make_shared<WorkspaceCap>(*recipe.graph.symbols);
+  recipe.add([problem, json, cap](Stream& stream, Symbols symbols) {
+    cudnn::Handle handle = cudnn::handle_of(stream);
+    uint64_t most = json.empty() ? cap->bytes(handle, problem) : UINT64_MAX;
     cudnn::Plan plan =
-        json.empty() ? plan_for_sizes(handle, problem, symbols) : cudnn::Plan(handle, json);
+        json.empty() ? plan_for_sizes(handle, problem, symbols, most) : cudnn::Plan(handle, json);
     auto launch = [&problem, handle, plan, symbols](const Call& call) {
       std::vector<void*> tensors;
       for (const sdk::View& view : problem.tensors)
@@ -244,7 +282,8 @@ void write(Recipe& recipe, const ir::Node& anchor, bool fused, const std::string
       }
       plan.run(handle, call.stream.get(), tensors, call.workspace);
     };
-    return PreparedStep{launch, plan.workspace()};
+    return PreparedStep{launch,
+                        most != UINT64_MAX && cap->is_top(symbols) ? most : plan.workspace()};
   });
   if (problem.held) recipe.finish();
 }
@@ -270,13 +309,17 @@ bool is_served_better(const ir::Graph& graph, const ir::Node& anchor) {
 
 Tactics list(const Target& target, const sdk::Region& region, const ir::Node& anchor) {
   if ((anchor.op != Op::conv && anchor.op != Op::attention) || cudnn::version() == 0) return {};
+  // A plan holds for one GPU alone, and only a bare convolution is sure to have one on each.
+  if (target.portable && anchor.op != Op::conv) return {};
   Tactics tactics;
   bool plain = is_plain_convolution(region, anchor);
   for (bool fused : {true, false}) {
     auto problem = pose(region, anchor, fused);
-    if (!problem) continue;
-    if (plain || !region.graph.symbols->table.empty() || is_served_better(region.graph, anchor)) {
+    if (!problem || (target.portable && fused)) continue;
+    if (plain || target.portable || !region.graph.symbols->table.empty() ||
+        is_served_better(region.graph, anchor)) {
       tactics.push_back(find(region, anchor, prefix(fused).append(kAnySize)));
+      if (!problem->strict) tactics.back().description.flags |= TEMPRA_TACTIC_TENSOR_CORES;
       if (plain) tactics.back().description.flags |= TEMPRA_TACTIC_FALLBACK;
       continue;
     }
@@ -293,6 +336,8 @@ Tactics list(const Target& target, const sdk::Region& region, const ir::Node& an
     for (const auto& configuration : suggested) {
       if ((configuration.compiles ? compiling : precompiled)-- <= 0) continue;
       tactics.push_back(find(region, anchor, prefix(fused) + configuration.name));
+      if (configuration.tensor_cores)
+        tactics.back().description.flags |= TEMPRA_TACTIC_TENSOR_CORES;
       if (!configuration.deterministic)
         tactics.back().description.flags &= ~TEMPRA_TACTIC_DETERMINISTIC;
     }
@@ -306,9 +351,7 @@ const Family kCudnn = {"cudnn.", list, find};
 
 std::string cudnn_version() {
   size_t version = cudnn::version();
-  return version == 0
-             ? ""
-             : fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+  return version == 0 ? "" : Version::of(version).text();
 }
 
 }  // namespace tempra::cuda

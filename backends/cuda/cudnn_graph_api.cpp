@@ -13,13 +13,10 @@ namespace {
 
 struct Api : Library {
   Api() : Library("libcudnn.so.9", "install cuDNN 9 or NVIDIA's nvidia-cudnn-cu13 wheel") {
-    constexpr size_t kLeast = 91200;  // The first release for CUDA 13.
-    if (size_t found = cudnnGetVersion(); found < kLeast) {
-      fail(ErrorCode::device,
-           "{} is version 9.{}, and Tempra needs 9.12 or later; install a newer one", quote(path()),
-           found / 100 % 100);
-    }
+    require(version(), {9, 12});  // The first release for CUDA 13.
   }
+
+  Version version() const { return Version::of(cudnnGetVersion()); }
 
   TEMPRA_IMPORT(cudnnGetVersion)
   TEMPRA_IMPORT(cudnnGetErrorString)
@@ -34,11 +31,7 @@ struct Api : Library {
   TEMPRA_IMPORT(cudnnBackendExecute)
 };
 
-const Api& api() {
-  const Api* loaded = optional_library<Api>("cuDNN");
-  if (loaded == nullptr) fail(ErrorCode::device, "a layer needs cuDNN, which cannot be loaded");
-  return *loaded;
-}
+const Api& api() { return required_library<Api>("cuDNN"); }
 
 void check(cudnnStatus_t status, ErrorCode code = ErrorCode::device) {
   if (status == CUDNN_STATUS_SUCCESS) return;
@@ -94,6 +87,17 @@ size_t version() {
   const Api* loaded =
       sdk::setting_is_on("allow_helpers") ? optional_library<Api>("cuDNN") : nullptr;
   return loaded != nullptr ? loaded->cudnnGetVersion() : 0;
+}
+
+sdk::LibraryDescription describe_self() { return describe_library<Api>("cuDNN"); }
+
+Handle handle_of(Stream& stream) {
+  if (!stream.handles.cudnn) stream.handles.cudnn = borrow_handle(stream.context());
+  return std::static_pointer_cast<cudnnContext>(stream.handles.cudnn);
+}
+
+void bind(const Handle& handle, CUstream stream) {
+  check(api().cudnnSetStream(handle.get(), stream));
 }
 
 Handle borrow_handle(CUcontext context) {
@@ -252,7 +256,7 @@ void Plan::run(const Handle& handle, CUstream stream, const std::vector<void*>& 
            tensors.data())
       .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, workspace)
       .finalize();
-  check(api().cudnnSetStream(handle.get(), stream));
+  bind(handle, stream);
   check(api().cudnnBackendExecute(handle.get(), descriptor_.get(), pack.get()));
 }
 

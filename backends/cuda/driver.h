@@ -15,6 +15,8 @@ namespace tempra::cuda {
 
 struct Driver : Library {
   Driver();
+  /// The latest CUDA that it supports.
+  Version version() const;
 
   TEMPRA_IMPORT(cuInit)
   TEMPRA_IMPORT(cuDriverGetVersion)
@@ -25,10 +27,22 @@ struct Driver : Library {
   TEMPRA_IMPORT(cuDeviceGetAttribute)
   TEMPRA_IMPORT(cuDeviceTotalMem)
   TEMPRA_IMPORT(cuDevicePrimaryCtxRetain)
+  TEMPRA_IMPORT(cuDeviceGetUuid)
+  TEMPRA_IMPORT(cuDeviceGetPCIBusId)
+  TEMPRA_IMPORT(cuDeviceCanAccessPeer)
+  TEMPRA_IMPORT(cuDevicePrimaryCtxGetState)
+  TEMPRA_IMPORT(cuDevicePrimaryCtxSetFlags)
+  TEMPRA_IMPORT(cuCtxGetDevice)
+  TEMPRA_IMPORT(cuCtxGetLimit)
+  TEMPRA_IMPORT(cuCtxSetLimit)
+  TEMPRA_IMPORT(cuCtxEnablePeerAccess)
   TEMPRA_IMPORT(cuCtxPushCurrent)
   TEMPRA_IMPORT(cuCtxPopCurrent)
   TEMPRA_IMPORT(cuMemGetInfo)
   TEMPRA_IMPORT(cuMemAlloc)
+  TEMPRA_IMPORT(cuMemAllocManaged)
+  TEMPRA_IMPORT(cuMemPrefetchAsync)
+  TEMPRA_IMPORT(cuMemcpyPeerAsync)
   TEMPRA_IMPORT(cuMemFree)
   TEMPRA_IMPORT(cuMemHostAlloc)
   TEMPRA_IMPORT(cuMemFreeHost)
@@ -37,6 +51,10 @@ struct Driver : Library {
   TEMPRA_IMPORT(cuStreamCreate)
   TEMPRA_IMPORT(cuStreamDestroy)
   TEMPRA_IMPORT(cuStreamWaitEvent)
+  TEMPRA_IMPORT(cuStreamSynchronize)
+  TEMPRA_IMPORT(cuStreamGetAttribute)
+  TEMPRA_IMPORT(cuStreamSetAttribute)
+  TEMPRA_IMPORT(cuThreadExchangeStreamCaptureMode)
   TEMPRA_IMPORT(cuStreamIsCapturing)
   TEMPRA_IMPORT(cuStreamBeginCapture)
   TEMPRA_IMPORT(cuStreamEndCapture)
@@ -61,6 +79,7 @@ struct Driver : Library {
 /// Throws where there is no driver.
 const Driver& driver();
 void check(CUresult result, std::string_view action);
+int attribute(CUdevice device, CUdevice_attribute name);
 
 /// Makes a context current while it lives, and then restores the caller's.
 class Scope {
@@ -74,18 +93,37 @@ class Scope {
   bool pushed_;  // Where it failed, the calls that follow report why.
 };
 
+/// A Scope in which to allocate, free or wait. CUDA would otherwise refuse that, and spoil the
+/// graph, while any caller captures a stream in its global mode.
+class SetupScope : Scope {
+ public:
+  explicit SetupScope(CUcontext context) noexcept : Scope(context) { exchange(); }
+  ~SetupScope() { exchange(); }
+
+ private:
+  void exchange() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+/// What a stream needs to know of another device.
+struct Peer : sdk::Device {
+  CUdevice device = 0;
+  CUcontext context = nullptr;
+};
+
 /// Owns a handle, and destroys it within its context.
 template <typename Handle, typename Destroy>
 std::shared_ptr<Handle> own(CUcontext context, Handle* handle, Destroy destroy) {
   return {handle, [=](Handle* dying) {
-            Scope scope(context);
+            SetupScope scope(context);
             destroy(dying);
           }};
 }
 
 class Stream : public sdk::Stream {
  public:
-  Stream(CUcontext context, std::optional<void*> native);
+  Stream(const Peer& device, std::optional<void*> native);
 
   CUcontext context() const { return context_; }
   /// Where launches go now.
@@ -99,14 +137,15 @@ class Stream : public sdk::Stream {
   void record(sdk::Event& event) override;
   void follow(sdk::Event& event) override;
   bool lend(void (*body)(void* user, void* native), void* user) override;
+  void* lend_handle(std::string_view name, const Reserve& reserve) override;
+  bool is_captured() noexcept override;
+  void mark_range(const char* name) noexcept override;
+  void note_arena(tempra_buffer arena, uint64_t size) override;
+  void copy_peer(tempra_buffer to, sdk::Device& source, tempra_buffer from, uint64_t size) override;
   void begin_capture(uint32_t lanes) override;
   void select_lane(uint32_t lane) noexcept override { lane_ = lane; }
   std::unique_ptr<sdk::CapturedGraph> end_capture() override;
   void launch(sdk::CapturedGraph& graph) override;
-
-  // The libraries' handles for this stream, which their tactics create on first use.
-  std::shared_ptr<void> cublaslt;
-  std::shared_ptr<void> cudnn;
 
  private:
   struct Lane {
@@ -115,8 +154,10 @@ class Stream : public sdk::Stream {
   };
 
   void add_lane();
+  void set_window(CUstream stream) const;
   CUresult link(uint32_t from, uint32_t to) const;
 
+  CUdevice device_;
   CUcontext context_;
   // Graphs are captured on streams of our own, since a caller's may be CUDA's default stream.
   std::vector<Lane> lanes_;
@@ -124,6 +165,14 @@ class Stream : public sdk::Stream {
   std::shared_ptr<uint32_t> fault_;
   uint32_t capturing_ = 0;  // The lanes of the capture that is open.
   uint32_t lane_ = 0;
+  CUaccessPolicyWindow window_{};  // The part of the arena that persists in L2.
+
+ public:
+  /// See handles.h. They come last, so that they end before the stream does.
+  struct {
+    std::shared_ptr<void> cublas, cublaslt, cudnn, cusolver;
+    uint32_t* constants = nullptr;
+  } handles;
 };
 
 }  // namespace tempra::cuda

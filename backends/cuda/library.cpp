@@ -54,7 +54,7 @@ void* load_copy(const std::string& path) {
 
 }  // namespace
 
-Library::Library(const std::string& file, const std::string& mend, bool apart) {
+Library::Library(const std::string& file, const std::string& mend, bool apart) : mend_(mend) {
   std::string cause;
   for (const auto& folder : folders()) {
     handle_ = dlopen((folder / file).c_str(), RTLD_LAZY | RTLD_LOCAL);
@@ -78,14 +78,20 @@ Library::Library(const std::string& file, const std::string& mend, bool apart) {
 void* Library::find(const char* function) const {
   void* address = dlsym(handle_, function);
   if (address == nullptr) {
-    fail(ErrorCode::device, "{} lacks {}; install a newer version", quote(path_), function);
+    fail(ErrorCode::device, "{} is too old, as it lacks {}; {}", quote(path_), function, mend_);
   }
   return address;
 }
 
-void warn_withdrawn(const char* library, const std::exception& cause) {
-  sdk::log(sdk::LogLevel::warning,
-           fmt::format("{}'s tactics are withdrawn: {}", library, cause.what()));
+void Library::require(Version found, Version least) const {
+  if (found.major == least.major && found.minor >= least.minor) return;
+  fail(ErrorCode::device, "{} is version {}, and Tempra needs {} or a later {}.x; {}", quote(path_),
+       found.text(), least.text(), least.major, mend_);
+}
+
+std::string Version::text() const {
+  return patch < 0 ? fmt::format("{}.{}", major, minor)
+                   : fmt::format("{}.{}.{}", major, minor, patch);
 }
 
 }  // namespace tempra::cuda

@@ -167,9 +167,11 @@ Function Recipe::function(const std::string& source, int threads, int shared_mem
     fail(ErrorCode::invalid_engine,
          "a kernel is from another build of Tempra; build the engine again");
   }
-  std::string code = artifact([&] { return compile_kernel(source, target.capability); });
+  std::string code =
+      artifact([&] { return compile_kernel(source, target.capability, target.portable); });
   Function result{nullptr, nullptr, threads, shared_memory, cluster, target.capability >= 90};
   if (!code_) return result;
+  if (target.portable) check_driver_cache();
   CUmodule module = nullptr;
   check(driver().cuModuleLoadData(&module, code.data()), "loading a kernel");
   result.module = own(target.context, module, driver().cuModuleUnload);
@@ -295,7 +297,7 @@ void Recipe::pack(uint32_t input, sdk::Weights from, void* to) const {
 }
 
 std::unique_ptr<sdk::Prepared> Recipe::prepare(sdk::Stream& stream, Symbols symbols) const {
-  Scope scope(target.context);
+  SetupScope scope(target.context);
   auto prepared = std::make_unique<PreparedRecipe>(static_cast<Stream&>(stream), region, symbols);
   for (const auto& [id, bytes] : scratch_) {
     prepared->scratch_offsets[id] = prepared->scratch_bytes;
@@ -306,23 +308,6 @@ std::unique_ptr<sdk::Prepared> Recipe::prepare(sdk::Stream& stream, Symbols symb
     prepared->step_bytes = std::max(prepared->step_bytes, prepared->steps.back().workspace);
   }
   return prepared;
-}
-
-Shape strides_in_order(const Shape& shape, const ir::Ints& order) {
-  Shape strides(shape.size());
-  Dim stride = 1;
-  for (size_t i = order.size(); i-- > 0;) {
-    strides[order[i]] = stride;
-    stride = stride * shape[order[i]];
-  }
-  return strides;
-}
-
-bool has_strides(const sdk::View& view, const Shape& shape, const Shape& strides) {
-  for (size_t i = 0; i < shape.size(); ++i) {
-    if (shape[i] != 1 && view.strides[i] != strides[i]) return false;
-  }
-  return true;
 }
 
 }  // namespace tempra::cuda

@@ -13,9 +13,12 @@
 
 #include "cuda/driver.h"
 #include "sdk/generator.h"
+#include "sdk/product.h"
 
 namespace tempra::cuda {
 
+using sdk::has_strides;
+using sdk::strides_in_order;
 using Symbols = std::span<const int64_t>;
 
 /// The GPU that code is made for. With no context, kernels can be compiled but not loaded.
@@ -24,6 +27,7 @@ struct Target {
   int multiprocessors = 0;
   int shared_memory = 0;  ///< The most bytes that a block may have.
   CUcontext context = nullptr;
+  bool portable = false;  ///< Its code is PTX, which the driver compiles for any later GPU.
 };
 
 /// One launch of a region, as its steps see it.
@@ -133,10 +137,5 @@ struct Tactic {
 
 /// Where `value` is a view of a weight that the region uses for nothing else, and so may repack.
 std::optional<sdk::View> find_sole_weight(const sdk::Region& region, ir::ValueId value);
-
-/// Strides that lay `shape` out with its axes in this order, outermost first.
-Shape strides_in_order(const Shape& shape, const ir::Ints& order);
-/// Whether a view has these strides, along the axes that are longer than 1.
-bool has_strides(const sdk::View& view, const Shape& shape, const Shape& strides);
 
 }  // namespace tempra::cuda

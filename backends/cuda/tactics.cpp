@@ -1,5 +1,7 @@
 #include "cuda/tactics.h"
 
+#include <algorithm>
+
 #include "base/dtype.h"
 #include "base/error.h"
 #include "cuda/product.h"
@@ -10,11 +12,18 @@ namespace {
 
 const Family* const kFamilies[] = {
     &kStem,   &kPooledStem, &kHopperProduct, &kHopperNormProduct, &kHopperChain, &kExcite,
-    &kExpand, &kAttention,  &kDepthwise,     &kPooledDepthwise,   &kCublasLt,
+    &kExpand, &kAttention,  &kDepthwise,     &kPooledDepthwise,   &kCublasLt,    &kCusolver,
 #ifdef TEMPRA_HAS_CUDNN
     &kCudnn,
 #endif
 };
+
+bool uses_tensor_cores(std::string_view own_tactic) {
+  constexpr std::string_view kPrefixes[] = {"hopper.", "stem.", "expand.", "attention."};
+  return !own_tactic.starts_with("attention.float") &&
+         std::ranges::any_of(kPrefixes,
+                             [&](auto prefix) { return own_tactic.starts_with(prefix); });
+}
 
 Tactics loop_tactics(const sdk::Region& region) {
   Tactics tactics;
@@ -72,6 +81,12 @@ Tactics list_tactics(const Target& target, const sdk::Region& region) {
   outclassed |= !tactics.empty() && tactics[0].description.name.starts_with(kDepthwise.prefix);
   if (outclassed && !loops.empty()) loops.erase(loops.begin(), loops.end() - 1);  // The fallback.
   append(loops);
+  for (Tactic& tactic : tactics) {
+    sdk::Tactic& it = tactic.description;
+    // A library's handle serves one CUDA stream at a time.
+    if (it.source == "own" || it.source == "generated") it.flags |= TEMPRA_TACTIC_ANY_LANE;
+    if (uses_tensor_cores(it.name)) it.flags |= TEMPRA_TACTIC_TENSOR_CORES;
+  }
   return tactics;
 }
 

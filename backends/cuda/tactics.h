@@ -25,6 +25,7 @@ struct Family {
 
 extern const Family kCublasLt;
 extern const Family kCudnn;
+extern const Family kCusolver;
 extern const Family kAttention;
 extern const Family kDepthwise;
 extern const Family kExcite;

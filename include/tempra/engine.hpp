@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "tempra/export.h"
+#include "tempra/memory.hpp"
 #include "tempra/tensor.hpp"
 
 namespace tempra {
@@ -50,6 +52,15 @@ struct ContextOptions {
   /// The caller's stream (a `cudaStream_t`; null is CUDA's default stream). Without one, the
   /// context makes its own.
   std::optional<void*> stream;
+  /// "auto", "off", "segments" or "whole"; empty for the setting's value.
+  std::string graph_mode;
+  /// The caller's memory on the engine's device, in place of an arena of the context's own.
+  /// Contexts whose runs never overlap may share one. A run that needs more is an error.
+  std::optional<Tensor> arena;
+  /// Gives that many bytes on the engine's device, in place of Tempra's pool: for the context's
+  /// buffers, and for the outputs that `run` leaves there. Any thread may call it, or drop a
+  /// result.
+  std::function<Tensor(uint64_t bytes)> allocator;
 };
 
 struct LayerTime {
@@ -70,10 +81,14 @@ class TEMPRA_API Context {
 
   /// Starts a run into the caller's output tensors and returns at once. Tensors on the engine's
   /// device are used in place. All of them must live until the event completes.
+  /// While the caller captures its stream, the run goes into that capture.
   Event enqueue(const TensorMap& inputs, const TensorMap& outputs);
 
   /// Runs layer by layer, and gives each layer's time in the order of the plan.
   std::vector<LayerTime> profile(const TensorMap& inputs);
+
+  /// Waits for its runs, and gives its memory back to the device. Later runs take what they need.
+  void trim();
 
  private:
   std::shared_ptr<Impl> impl_;
@@ -93,6 +108,11 @@ class TEMPRA_API Engine {
   /// As `Context::run`, and safe to call from many threads.
   TensorMap run(const TensorMap& inputs) const;
   Context context(const ContextOptions& options = {}) const;
+
+  /// What it holds with its contexts. Outputs are their caller's, and do not count.
+  MemoryStats memory_stats() const;
+  /// Gives the device back what `run` has kept for later calls.
+  void trim() const;
 
   /// Writes the engine file. A failure leaves any file already at `path` whole.
   void save(const std::filesystem::path& path) const;

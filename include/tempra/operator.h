@@ -87,6 +87,11 @@ struct tempra_run_call {
   const tempra_attribute* (*attribute)(const tempra_run_call* call, const char* name);
   /* On CUDA, the cudaStream_t to launch on, with its context current. There is no need to wait. */
   void* stream;
+  /* What the context keeps for that stream, made on first use; null where it cannot be had, and the
+   * run then fails with the reason. On CUDA: "cublas", "cublaslt", "cudnn" and "cusolver" (a
+   * cusolverDnHandle_t), each bound to the stream; and for cuBLAS, which is in device pointer mode,
+   * the addresses "float16_0", "float16_1", "float32_0", "float32_1", "int32_0" and "int32_1". */
+  void* (*handle)(const tempra_run_call* call, const char* name);
 };
 
 /* One version of an operator, on one kind of device. Its functions return null, or a message that

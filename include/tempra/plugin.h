@@ -1,10 +1,11 @@
 /* The C ABI between Tempra and a device back end.
  *
  * A plugin is a shared library named libtempra-<kind>.so that exports tempra_plugin_entry. Structs
- * start with their size and only grow at the end. A function returns 0, or a tempra::ErrorCode
+ * start with their size and only grow at the end. A function returns 0, or a status
  * whose message last_error gives on the same thread. Every call makes its own device current and
  * restores the caller's. A stream, with what is prepared for it, serves one thread at a time; all
- * else may be called from many threads at once.
+ * else may be called from many threads at once. A function that is optional may be null, or lie
+ * past the end of the table. docs/plugins.md is the guide.
  *
  * A region is a graph in the IR's binary form. Its inputs and its outputs are dense row-major
  * buffers that overlap only as `overwritable` allows, so a layout shows as a transpose at its edge.
@@ -19,11 +20,22 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "tempra/operator.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 #define TEMPRA_PLUGIN_ABI_VERSION 1
+
+/* What a function returns. The numbers are those of tempra::ErrorCode. */
+enum {
+  TEMPRA_OK = 0,
+  TEMPRA_INVALID_ARGUMENT = 1,
+  TEMPRA_UNSUPPORTED = 3,
+  TEMPRA_DEVICE_FAILED = 6,
+  TEMPRA_OUT_OF_MEMORY = 7
+};
 
 typedef struct tempra_device tempra_device;
 typedef struct tempra_stream tempra_stream;
@@ -43,6 +55,46 @@ typedef struct tempra_buffer {
   uint64_t offset;
 } tempra_buffer;
 
+enum {
+  TEMPRA_REGION_TF32 = 1,    /* float32 products may round their operands to TF32. */
+  TEMPRA_REGION_PORTABLE = 2 /* The code must run on every device of this one's family. */
+};
+
+/* Its bytes last until the call that is given them returns. */
+typedef struct tempra_region {
+  size_t struct_size;
+  tempra_bytes graph;
+  uint32_t flags;
+  int32_t threads; /* The host threads that a launch will be given. */
+} tempra_region;
+
+/* A region as plain structs. Its values are numbered from 0, and its inputs come first. */
+typedef struct tempra_node tempra_node;
+struct tempra_node {
+  size_t struct_size;
+  const char* op; /* Such as "add" or "matmul". */
+  const int32_t* inputs;
+  size_t input_count;
+  int32_t output;
+  /* Null if the node lacks it. */
+  const tempra_attribute* (*attribute)(const tempra_node* node, const char* name);
+};
+
+typedef struct tempra_outline {
+  size_t struct_size;
+  /* `data` is the elements of a "constant" node's result, on the host; else null. */
+  const tempra_operand* const* values;
+  size_t value_count;
+  size_t input_count;
+  const tempra_node* const* nodes; /* In an order in which they can run. */
+  size_t node_count;
+  const int32_t* outputs;
+  size_t output_count;
+  /* Whether two values' sizes along these axes are equal whatever the symbols are. */
+  int (*same_size)(const struct tempra_outline* outline, int32_t a, size_t a_axis, int32_t b,
+                   size_t b_axis);
+} tempra_outline;
+
 /* What Tempra offers a plugin, for the life of the process. */
 typedef struct tempra_host {
   size_t struct_size;
@@ -51,15 +103,21 @@ typedef struct tempra_host {
   /* A setting's current value, with numbers and sizes in decimal and booleans as 0 or 1; null for
    * an unknown name. The text lasts until this thread's next call. */
   const char* (*setting)(const char* name);
+  /* Shows `emit` the region at these values of its symbols, or at the typical ones if null. */
+  int (*read_region)(const tempra_region* region, const int64_t* symbols,
+                     void (*emit)(void* user, const tempra_outline* outline), void* user);
 } tempra_host;
 
 enum {
   TEMPRA_DEVICE_HOST_MEMORY = 1, /* Its memory is the host's: no copy is ever needed. */
   TEMPRA_DEVICE_ADDRESSES = 2,   /* A handle is an address, so callers' tensors can be bound. */
-  TEMPRA_DEVICE_SYNCHRONOUS = 4  /* Work is complete when the call that starts it returns. */
+  TEMPRA_DEVICE_SYNCHRONOUS = 4, /* Work is complete when the call that starts it returns. */
+  /* An accelerator whose plans hold only for devices of the same name. */
+  TEMPRA_DEVICE_FIXED_FUNCTION = 8,
+  TEMPRA_DEVICE_MAPS_PINNED = 16 /* Kernels can use pinned host memory at its address. */
 };
 
-/* Its strings last as long as the plugin. */
+/* It comes zeroed, with its size set: write no more than that. Strings must never change. */
 typedef struct tempra_device_info {
   size_t struct_size;
   const char* name;
@@ -73,7 +131,21 @@ typedef struct tempra_device_info {
   int32_t max_layers; /* The most layers that one region may join; 1 if it never joins any. */
   uint64_t alignment; /* Of allocations, and of every offset that Tempra chooses. */
   uint64_t memory_total;
+  uint64_t pitch_alignment; /* Of the rows of an image; 0 if it has none. */
+  const char* uuid;
+  const char* pci_id;
+  /* Names all the architectures that run code made under TEMPRA_REGION_PORTABLE; null if none. */
+  const char* family;
 } tempra_device_info;
+
+/* A driver or library that the back end looks for. A field that does not apply is empty. */
+typedef struct tempra_library {
+  size_t struct_size;
+  const char* name;
+  const char* version;
+  const char* path;
+  const char* problem; /* Why it cannot be used, and how to mend that. */
+} tempra_library;
 
 enum {
   /* Right for any input but slow: what others are checked against, and the last resort. It is
@@ -82,7 +154,8 @@ enum {
   TEMPRA_TACTIC_CAPTURABLE = 2,
   TEMPRA_TACTIC_DETERMINISTIC = 4,
   /* It may be captured on any lane: it uses nothing of its stream's, such as a library's handle. */
-  TEMPRA_TACTIC_ANY_LANE = 8
+  TEMPRA_TACTIC_ANY_LANE = 8,
+  TEMPRA_TACTIC_TENSOR_CORES = 16 /* It may use them. */
 };
 
 typedef struct tempra_tactic {
@@ -93,15 +166,6 @@ typedef struct tempra_tactic {
   const char* source; /* "own", "generated", or a library's name. */
   uint32_t flags;
 } tempra_tactic;
-
-enum { TEMPRA_REGION_TF32 = 1 /* float32 products may round their operands to TF32. */ };
-
-typedef struct tempra_region {
-  size_t struct_size;
-  tempra_bytes graph;
-  uint32_t flags;
-  int32_t threads; /* The host threads that a launch will be given. */
-} tempra_region;
 
 typedef struct tempra_packing {
   size_t struct_size;
@@ -149,11 +213,12 @@ typedef struct tempra_plugin {
   void (*release_pinned)(tempra_device* device, void* address);
   int (*is_pinned)(tempra_device* device, const void* address, uint64_t size);
 
-  /* Streams and events. `native` is null for a new stream, or points to the caller's. */
+  /* Streams and events. Where all devices are synchronous these are optional together, and a
+   * stream is then its device's own pointer. `native` is null, or points to the caller's stream. */
   int (*create_stream)(tempra_device* device, void* const* native, int32_t threads,
                        tempra_stream** stream);
   void (*destroy_stream)(tempra_stream* stream);
-  /* The tag of a completed launch that met a bad index, or 0. It clears the record. */
+  /* The tag of a completed launch that met a bad index, or 0. It clears the record. Optional. */
   uint32_t (*take_fault)(tempra_stream* stream);
   /* Marks the stream's present end in `*event`, which is created if it is null. */
   int (*record_event)(tempra_stream* stream, tempra_event** event);
@@ -165,7 +230,8 @@ typedef struct tempra_plugin {
 
   /* Building. A back end claims a region by listing tactics for it, likeliest first; listing is
    * cheap. Each tactic takes every size within the symbols' bounds. compile does the slow work and
-   * emits all that load needs; it fails as `unsupported` for a tactic that turns out not to fit. */
+   * emits all that load needs; it fails as `unsupported` for a tactic that turns out not to fit.
+   * It is optional. */
   int (*list_tactics)(tempra_device* device, const tempra_region* region,
                       void (*emit)(void* user, const tempra_tactic* tactic), void* user);
   int (*compile)(tempra_device* device, const tempra_region* region, const char* tactic,
@@ -176,13 +242,14 @@ typedef struct tempra_plugin {
   int (*load)(tempra_device* device, const tempra_region* region, const char* tactic,
               tempra_bytes code, tempra_kernel** kernel);
   void (*unload)(tempra_kernel* kernel);
-  /* Emits how a constant input is repacked, or nothing where the kernel reads it as it is. */
+  /* Emits how a constant input is repacked, or nothing where the kernel reads it as it is. This
+   * and pack are optional together. */
   int (*packing)(const tempra_kernel* kernel, uint32_t input,
                  void (*emit)(void* user, const tempra_packing* packing), void* user);
   /* Repacks it on the host, for Tempra to upload and bind in its place. `from` has an entry for
    * each input: the weight's address for this one and for those that it reads. */
   int (*pack)(const tempra_kernel* kernel, uint32_t input, const void* const* from, void* to);
-  /* An input of the same size that this output may be given the memory of, or -1. */
+  /* An input of the same size that this output may be given the memory of, or -1. Optional. */
   int32_t (*overwritable)(const tempra_kernel* kernel, uint32_t output);
   /* Fixes the symbols' values. The workspace must not shrink as they grow, if that can be had. */
   int (*prepare)(const tempra_kernel* kernel, tempra_stream* stream, const int64_t* symbols,
@@ -202,9 +269,40 @@ typedef struct tempra_plugin {
   int (*launch_graph)(tempra_graph* graph, tempra_stream* stream);
   void (*destroy_graph)(tempra_graph* graph);
 
+  /* All the rest are optional, each by itself. */
+
   /* Calls `body` with the device current and the native stream, so that it can start work of its
    * own there. It fails as `unsupported` where the device has no such stream. */
   int (*lend_stream)(tempra_stream* stream, void (*body)(void* user, void* native), void* user);
+  /* Within that body: what tempra_run_call::handle gives. `reserve` gives device memory that lasts
+   * as long as the stream, or fails with a status. */
+  int (*lend_handle)(tempra_stream* stream, const char* name,
+                     int (*reserve)(void* user, uint64_t size, tempra_buffer* memory), void* user,
+                     void** handle);
+  /* Whether the owner of a caller's stream is capturing it. */
+  int (*is_captured)(tempra_stream* stream);
+  /* Opens a named range for profilers on this thread, or with null closes the last one. */
+  void (*mark_range)(tempra_stream* stream, const char* name);
+  /* Says where the stream's arena now lies, for a device that can keep it in a cache. */
+  int (*note_arena)(tempra_stream* stream, tempra_buffer arena, uint64_t size);
+
+  /* Emits each driver and library, whether or not there is a device. */
+  void (*list_libraries)(void (*emit)(void* user, const tempra_library* library), void* user);
+  /* The index of the device that the calling thread has made current, or -1. */
+  int32_t (*current_device)(void);
+  /* What is free now, without opening the device. */
+  int (*memory_free)(int32_t index, uint64_t* bytes);
+  /* Applies the settings to an open device, and emits those that it can read back. It is called
+   * as the device opens, and again after settings have changed. */
+  int (*configure)(tempra_device* device,
+                   void (*emit)(void* user, const char* name, uint64_t value), void* user);
+  /* As allocate, for memory that migrates between the host and the device on demand. Its first
+   * `prefetch` bytes start on the device. */
+  int (*allocate_managed)(tempra_device* device, uint64_t size, uint64_t prefetch, void** handle);
+  /* A copy to the stream's device from another of this plugin's. It fails as `unsupported` where
+   * the two have no direct path. */
+  int (*copy_peer)(tempra_stream* stream, tempra_buffer to, tempra_device* source,
+                   tempra_buffer from, uint64_t size);
 } tempra_plugin;
 
 __attribute__((visibility("default"))) const tempra_plugin* tempra_plugin_entry(

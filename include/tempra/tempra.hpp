@@ -15,6 +15,7 @@
 #include "tempra/devices.hpp"
 #include "tempra/engine.hpp"
 #include "tempra/error.hpp"
+#include "tempra/memory.hpp"
 #include "tempra/settings.hpp"
 #include "tempra/tactics.hpp"
 #include "tempra/tensor.hpp"
@@ -73,6 +74,8 @@ struct BuildOptions : LoadOptions {
   std::vector<std::map<std::string, ShapeRange>> profiles;
   /// Inputs that have an initializer are constants. Those named here become optional inputs.
   std::vector<std::string> feed;
+  /// Only code that runs on every device of the same family: any NVIDIA GPU from capability 8.0.
+  bool hardware_compatible = false;
 };
 
 /// Makes a custom operator known to every later build and load in this process.

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "dlpack.h"
+#include "objects.h"
 #include "tempra/error.hpp"
 
 namespace tempra::python {
@@ -74,11 +75,14 @@ struct Binding {
   /// have no handle to give it, so there it orders the default stream, which is waited for here.
   void wait_until_ready(Stream stream) const {
     if (stream) return;
+    std::vector<Device> waited;
+    auto wait = [&](const Device& device) {
+      if (device.is_host() || std::ranges::count(waited, device) > 0) return;
+      wait_for_default_stream(waited.emplace_back(device));
+    };
     for (const auto& [name, tensor] : tensors) {
-      if (tensor.device().kind == "cuda") return wait_for_default_stream(tensor.device().index);
-      for (const Tensor& item : tensor.items()) {
-        if (item.device().kind == "cuda") return wait_for_default_stream(item.device().index);
-      }
+      wait(tensor.device());
+      for (const Tensor& item : tensor.items()) wait(item.device());
     }
   }
 
@@ -90,6 +94,30 @@ struct Binding {
                       });
   }
 };
+
+/// Memory of Python's for the library to hold, and to let go of on any thread.
+Tensor lend(const char* name, nb::handle value, nb::handle convert, Stream stream) {
+  nb::dict values;
+  values[name] = value;
+  const Binding binding(values, convert, stream, true);
+  unlocked([&] { binding.wait_until_ready(stream); });
+  const Tensor& it = binding.tensors.at(name);
+  return Tensor::view(it.data(), it.dtype(), it.shape(), it.device(),
+                      share(nb::make_tuple(binding.owners[0], value)));
+}
+
+std::function<Tensor(uint64_t)> make_allocator(nb::handle allocator, nb::handle convert,
+                                               Stream stream) {
+  return [held = share(nb::make_tuple(allocator, convert)), stream](uint64_t bytes) {
+    const nb::gil_scoped_acquire locked;
+    try {
+      return lend("allocator", (*held)[0](bytes), (*held)[1], stream);
+    } catch (const nb::python_error& error) {
+      throw Error(ErrorCode::out_of_memory, std::string("the context's allocator failed: ") +
+                                                nb::repr(error.value()).c_str());
+    }
+  };
+}
 
 nb::object to_python(const Tensor& tensor) {
   if (tensor.kind() == Tensor::Kind::array) return nb::cast(Buffer{tensor, {}});
@@ -176,6 +204,13 @@ class PyContext {
     return outcome;
   }
 
+  void trim() {
+    while (!pending_.empty()) finish(pending_.back().outcome);
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(mutex_);
+    context_.trim();
+  }
+
   /// Waits for a run, and lets go of its tensors and those of earlier runs.
   std::exception_ptr finish(std::shared_ptr<Outcome> outcome) {
     std::exception_ptr error;
@@ -233,6 +268,7 @@ void bind_runs(nb::module_& module, nb::class_<Engine>& engine) {
   nb::class_<PyContext>(module, "Context")
       .def("run", &PyContext::run)
       .def("profile", &PyContext::profile)
+      .def("trim", &PyContext::trim)
       .def("enqueue", [](nb::pointer_and_handle<PyContext> self, const nb::dict& inputs,
                          const nb::dict& outputs, nb::handle convert) {
         return PyEvent{nb::borrow(self.h), self.p->enqueue(inputs, outputs, convert)};
@@ -250,13 +286,18 @@ void bind_runs(nb::module_& module, nb::class_<Engine>& engine) {
   });
   engine.def(
       "context",
-      [](const Engine& self, std::optional<uintptr_t> handle) {
-        ContextOptions options;
+      [](const Engine& self, std::optional<uintptr_t> handle, const std::string& graph_mode,
+         nb::handle arena, nb::handle allocator, nb::handle convert) {
+        ContextOptions options{.graph_mode = graph_mode};
         if (handle) options.stream = reinterpret_cast<void*>(*handle);
+        if (!arena.is_none()) options.arena = lend("arena", arena, convert, options.stream);
+        if (!allocator.is_none())
+          options.allocator = make_allocator(allocator, convert, options.stream);
         const nb::gil_scoped_release unlocked;
         return new PyContext(self, self.context(options), options.stream);
       },
-      nb::arg("stream").none(), nb::rv_policy::take_ownership);
+      nb::arg("stream").none(), nb::arg("graph_mode"), nb::arg("arena").none(),
+      nb::arg("allocator").none(), nb::arg("convert"), nb::rv_policy::take_ownership);
 }
 
 }  // namespace tempra::python

@@ -4,9 +4,12 @@
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
+#include <map>
 #include <string>
 #include <vector>
 
+#include "objects.h"
+#include "tempra/devices.hpp"
 #include "tempra/error.hpp"
 
 namespace tempra::python {
@@ -78,12 +81,20 @@ DType dtype_of(const dltensor& tensor) {
          " with " + std::to_string(tensor.dtype.bits) + " bits");
 }
 
+/// DLPack has the driver's numbers. Tempra's are fixed by the time that a tensor has been used.
+Device cuda_device(int ordinal) {
+  static std::map<int, Device> known;  // Guarded by the GIL.
+  if (auto found = known.find(ordinal); found != known.end()) return found->second;
+  Device device = unlocked([&] { return logical_device("cuda", ordinal); });
+  return known[ordinal] = device;
+}
+
 Device device_of(const dltensor& tensor) {
   switch (tensor.device.device_type) {
     case nb::device::cpu::value:
     case nb::device::cuda_host::value: return {};
     case nb::device::cuda::value:
-    case nb::device::cuda_managed::value: return {"cuda", tensor.device.device_id};
+    case nb::device::cuda_managed::value: return cuda_device(tensor.device.device_id);
     default:
       refuse("expected a tensor on the host or a CUDA device, found DLPack's device type " +
              std::to_string(tensor.device.device_type));
@@ -100,10 +111,12 @@ bool is_dense(const dltensor& tensor) {
   return true;
 }
 
-Tensor view(const dltensor& tensor) {
+Tensor view(const dltensor& tensor, std::vector<int64_t>* strides) {
   const DType dtype = dtype_of(tensor);
   if (!is_dense(tensor)) {
-    refuse("expected a contiguous row-major tensor, found a strided one; pass a contiguous copy");
+    if (strides == nullptr)
+      refuse("expected a contiguous row-major tensor, found a strided one; pass a contiguous copy");
+    strides->assign(tensor.strides, tensor.strides + tensor.ndim);
   }
   char* data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   if (reinterpret_cast<uintptr_t>(data) % dtype_size(dtype) != 0) {
@@ -112,12 +125,13 @@ Tensor view(const dltensor& tensor) {
   return Tensor::view(data, dtype, {tensor.shape, tensor.shape + tensor.ndim}, device_of(tensor));
 }
 
-Tensor view(const VersionedTensor& managed, bool writable) {
+Tensor view(const VersionedTensor& managed, bool writable,
+            std::vector<int64_t>* strides = nullptr) {
   if (managed.major != 1) refuse("expected DLPack 1, found " + std::to_string(managed.major));
   if (writable && (managed.flags & (read_only_flag | copied_flag))) {
     refuse("expected a writable tensor, found a read-only one");
   }
-  return view(managed.tensor);
+  return view(managed.tensor, strides);
 }
 
 const ExchangeTable* exchange_table(nb::handle type) {
@@ -142,16 +156,16 @@ void call_driver(const char* name, Arguments... arguments) {
 
 }  // namespace
 
-Buffer from_capsule(const nb::capsule& capsule, bool writable) {
+Buffer from_capsule(const nb::capsule& capsule, bool writable, std::vector<int64_t>* strides) {
   // The capsule is not renamed as used, so its own destructor releases the tensor.
   PyObject* object = capsule.ptr();
   if (PyCapsule_IsValid(object, "dltensor_versioned")) {
     void* managed = PyCapsule_GetPointer(object, "dltensor_versioned");
-    return {view(*static_cast<VersionedTensor*>(managed), writable), capsule};
+    return {view(*static_cast<VersionedTensor*>(managed), writable, strides), capsule};
   }
   if (!PyCapsule_IsValid(object, "dltensor")) refuse("__dlpack__ gave no unused DLPack capsule");
   void* managed = PyCapsule_GetPointer(object, "dltensor");
-  return {view(static_cast<ManagedTensor*>(managed)->tensor), capsule};
+  return {view(static_cast<ManagedTensor*>(managed)->tensor, strides), capsule};
 }
 
 std::optional<Buffer> from_exchange_table(nb::handle object, std::optional<void*> stream,
@@ -197,6 +211,7 @@ nb::object to_capsule(const Tensor& tensor) {
     refuse("DLPack cannot share a tensor of " + std::string(dtype_name(tensor.dtype())) +
            "; copy it with numpy()");
   }
+  const int ordinal = host ? 0 : unlocked([&] { return physical_index(tensor.device()); });
   auto* exported = new Export{{}, tensor, tensor.shape()};
   exported->managed.manager = exported;
   exported->managed.deleter = [](ManagedTensor* self) {
@@ -204,7 +219,7 @@ nb::object to_capsule(const Tensor& tensor) {
   };
   dltensor& out = exported->managed.tensor;
   out.data = tensor.data();
-  out.device = {host ? nb::device::cpu::value : nb::device::cuda::value, tensor.device().index};
+  out.device = {host ? nb::device::cpu::value : nb::device::cuda::value, ordinal};
   out.ndim = static_cast<int32_t>(exported->shape.size());
   out.shape = exported->shape.data();
   out.dtype = encode(*type);
@@ -220,10 +235,11 @@ nb::object to_capsule(const Tensor& tensor) {
   return nb::steal(capsule);
 }
 
-void wait_for_default_stream(int device_index) {
+void wait_for_default_stream(const Device& logical) {
+  if (logical.kind != "cuda") return;
   int device = 0;
   void* context = nullptr;
-  call_driver("cuDeviceGet", &device, device_index);
+  call_driver("cuDeviceGet", &device, physical_index(logical));
   call_driver("cuDevicePrimaryCtxRetain", &context, device);
   call_driver("cuCtxPushCurrent_v2", context);
   auto restore = [&] {

@@ -18,8 +18,10 @@ struct Buffer {
   nb::object owner;
 };
 
-/// Views the tensor in a DLPack capsule, which becomes its owner.
-Buffer from_capsule(const nb::capsule& capsule, bool writable);
+/// Views the tensor in a DLPack capsule, which becomes its owner. It must be dense, unless there
+/// is a place for its `strides`.
+Buffer from_capsule(const nb::capsule& capsule, bool writable,
+                    std::vector<int64_t>* strides = nullptr);
 
 /// Views `object` through DLPack's C exchange table, which is many times faster than `__dlpack__`
 /// but orders no streams. Gives nothing where the type has no table, or where the tensor is on a
@@ -30,7 +32,8 @@ std::optional<Buffer> from_exchange_table(nb::handle object, std::optional<void*
 /// A DLPack capsule that shares the memory of `tensor`.
 nb::object to_capsule(const Tensor& tensor);
 
-/// Blocks until the work queued on a CUDA device's legacy default stream is done.
-void wait_for_default_stream(int device_index);
+/// Blocks until the work queued on a CUDA device's legacy default stream is done. For any other
+/// kind of device it does nothing. Call it without the GIL.
+void wait_for_default_stream(const Device& device);
 
 }  // namespace tempra::python

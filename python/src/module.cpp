@@ -1,5 +1,4 @@
 // tempra._core: the C++ API as it is. The package around it checks arguments and gives the types.
-#include <dlfcn.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
@@ -12,18 +11,11 @@
 
 #include "context.h"
 #include "dlpack.h"
+#include "process.h"
 #include "tempra/tempra.hpp"
 
 namespace tempra::python {
 namespace {
-
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-/// Messages quote names from models, which need not be UTF-8.
-nb::object lenient_text(std::string_view text) {
-  const auto size = static_cast<Py_ssize_t>(text.size());
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), size, "backslashreplace"));
-}
 
 void raise_in_python(const Error& error) {
   const nb::object exception =
@@ -164,6 +156,16 @@ void bind_buffers(nb::module_& module) {
       .def_prop_ro(
           "address",
           [](const Buffer& self) { return reinterpret_cast<uintptr_t>(self.tensor.data()); })
+      .def_static("from_capsule",
+                  [](const nb::capsule& capsule, bool writable) {
+                    std::vector<int64_t> strides;
+                    Buffer buffer = from_capsule(capsule, writable, &strides);
+                    return nb::make_tuple(buffer, strides);
+                  })
+      .def_prop_ro("physical_index",
+                   [](const Buffer& self) {
+                     return unlocked([&] { return physical_index(self.tensor.device()); });
+                   })
       .def("capsule", [](const Buffer& self) { return to_capsule(self.tensor); })
       .def("to_host", [](const Buffer& self) {
         const nb::gil_scoped_release unlocked;
@@ -187,6 +189,7 @@ void bind_engines(nb::module_& module) {
       .def_rw("deterministic", &BuildOptions::deterministic)
       .def_rw("workspace", &BuildOptions::workspace)
       .def_rw("precision", &BuildOptions::precision)
+      .def_rw("hardware_compatible", &BuildOptions::hardware_compatible)
       .def_rw("feed", &BuildOptions::feed)
       .def_rw("data_folder", &BuildOptions::data_folder)
       .def("add_profile", [](BuildOptions& self) { self.profiles.emplace_back(); })
@@ -200,6 +203,8 @@ void bind_engines(nb::module_& module) {
   engine.def_prop_ro("device", [](const Engine& self) { return self.device().id(); })
       .def_prop_ro("inputs", [](const Engine& self) { return describe(self.inputs()); })
       .def_prop_ro("outputs", [](const Engine& self) { return describe(self.outputs()); })
+      .def("memory_stats", [](const Engine& self) { return python::describe(self.memory_stats()); })
+      .def("trim", &Engine::trim, Unlocked())
       .def("save", &Engine::save, Unlocked())
       .def("inspect", &Engine::inspect, Unlocked())
       .def("pinning_policy", &Engine::pinning_policy, Unlocked());
@@ -218,6 +223,7 @@ void bind_engines(nb::module_& module) {
              [](const Path& model, const BuildOptions& options, const nb::tuple& callbacks) {
                return tune(options, callbacks, [&](const auto& all) { return build(model, all); });
              });
+  module.def("inspect", &inspect, Unlocked());
   module.def("load", [](const Path& path, const BuildOptions& options, const nb::tuple& callbacks) {
     return tune(options, callbacks, [&](const auto& all) { return load(path, all); });
   });
@@ -229,44 +235,6 @@ void bind_engines(nb::module_& module) {
   module.def("refit", [](const Path& path, const Path& model, const BuildOptions& options,
                          const nb::tuple& callbacks) {
     return tune(options, callbacks, [&](const auto& all) { return refit(path, model, all); });
-  });
-}
-
-void bind_process(nb::module_& module) {
-  module.def("version", &version);
-  module.def("load_operators", &load_operators);
-  module.def("parse_size", &parse_size);
-  module.def("set_setting", &set_setting);
-  module.def("settings", [] {
-    nb::list result;
-    for (const SettingInfo& setting : settings()) {
-      result.append(nb::make_tuple(setting.name, lenient_text(setting.value), setting.source,
-                                   setting.description));
-    }
-    return result;
-  });
-  module.def("devices", [] {
-    nb::list result;
-    for (const DeviceInfo& info : devices()) {
-      nb::dict device;
-      device["id"] = info.device.id();
-      device["kind"] = info.device.kind;
-      device["name"] = lenient_text(info.name);
-      device["vendor"] = lenient_text(info.vendor);
-      device["architecture"] = lenient_text(info.architecture);
-      device["compute_units"] = info.compute_units;
-      device["memory_total"] = info.memory_total;
-      device["memory_limit"] = info.memory_limit;
-      device["numa_node"] = info.numa_node;
-      device["libraries"] = info.libraries;
-      result.append(device);
-    }
-    return result;
-  });
-  module.def("library_path", [] {
-    Dl_info library{};
-    dladdr(reinterpret_cast<void*>(&version), &library);
-    return std::filesystem::path(library.dli_fname);
   });
 }
 

@@ -1,9 +1,18 @@
 """Tempra turns an ONNX model into an engine tuned for a device, and runs it."""
 
-from typing import Any
-
-from tempra import _core, _options
-from tempra._engine import Context, Dim, Engine, Event, LayerTime, TensorInfo, build, load, refit
+from tempra import _core
+from tempra._engine import (
+    Context,
+    Dim,
+    Engine,
+    Event,
+    LayerTime,
+    TensorInfo,
+    build,
+    inspect,
+    load,
+    refit,
+)
 from tempra._errors import (
     CancelledError,
     DeviceError,
@@ -16,8 +25,20 @@ from tempra._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from tempra._process import (
+    backends,
+    check_plugin,
+    devices,
+    load_operators,
+    memory_stats,
+    set_log_callback,
+    set_setting,
+    settings,
+    tracking_report,
+    trim,
+)
 from tempra._tactics import LayerInfo, TacticCandidate, TacticChoice, TacticSelector, TensorFormat
-from tempra._tensors import DeviceTensor
+from tempra._tensors import DeviceTensor, copy, copy_to
 
 __version__ = _core.version()
 __all__ = [
@@ -43,34 +64,20 @@ __all__ = [
     "TensorFormat",
     "TensorInfo",
     "UnsupportedError",
+    "backends",
     "build",
+    "check_plugin",
+    "copy",
+    "copy_to",
     "devices",
+    "inspect",
     "load",
     "load_operators",
+    "memory_stats",
     "refit",
+    "set_log_callback",
     "set_setting",
     "settings",
+    "tracking_report",
+    "trim",
 ]
-
-
-def devices() -> list[dict[str, Any]]:
-    """The usable devices, best first, as `tempra devices --json` lists them."""
-    return _core.devices()
-
-
-def load_operators(library: _options.PathLike) -> None:
-    """Registers the custom operators of a shared library, for every later build and load."""
-    _core.load_operators(_options.path("library", library))
-
-
-def settings() -> dict[str, dict[str, str]]:
-    """Every process-wide setting, as `tempra config --json` lists them."""
-    return {
-        name: {"value": value, "source": source, "description": description}
-        for name, value, source, description in _core.settings()
-    }
-
-
-def set_setting(name: str, value: object) -> None:
-    """Changes a setting to `str(value)`. This takes precedence over `TEMPRA_<NAME>`."""
-    _core.set_setting(_options.text("name", name), _options.text(name, str(value)))

@@ -1,7 +1,7 @@
 """Engines, and the contexts that run them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
@@ -98,6 +98,10 @@ class Context:
         """Runs layer by layer, and gives each layer's time in the order of the plan."""
         return [LayerTime(*layer) for layer in self._context.profile(_as_dict(inputs), convert)]
 
+    def trim(self) -> None:
+        """Waits for its runs, and gives its memory back. Later runs take what they need."""
+        self._context.trim()
+
 
 class Engine:
     """A model tuned for a device, from `build` or `load`. It is immutable."""
@@ -126,10 +130,33 @@ class Engine:
         """
         return wrap_outputs(self._engine.run(_as_dict(inputs), convert))
 
-    def context(self, stream: int | None = None) -> Context:
-        """A context on a stream of its own, or on `stream`, a `cudaStream_t` as an int."""
+    def context(
+        self,
+        stream: int | None = None,
+        *,
+        graph_mode: str | None = None,
+        arena: object = None,
+        allocator: Callable[[int], object] | None = None,
+    ) -> Context:
+        """A context on a stream of its own, or on `stream`, a `cudaStream_t` as an int.
+
+        `graph_mode` stands in for the setting. `arena` is a tensor on the engine's device to work
+        in, which contexts that take turns may share. `allocator(bytes)` gives such a tensor for
+        each buffer, and for each output that `run` leaves on the device.
+        """
         handle = None if stream is None else _options.integer("stream", stream, 0, 64)
-        return Context(self._engine.context(handle))
+        mode = "" if graph_mode is None else _options.text("graph_mode", graph_mode)
+        if allocator is not None and not callable(allocator):
+            raise _options.wrong("allocator", "a function", allocator)
+        return Context(self._engine.context(handle, mode, arena, allocator, convert))
+
+    def memory_stats(self) -> dict[str, Any]:
+        """As `tempra.memory_stats`, for this engine with its contexts. Outputs do not count."""
+        return self._engine.memory_stats()
+
+    def trim(self) -> None:
+        """Gives the device back what `run` has kept for later calls."""
+        self._engine.trim()
 
     def save(self, path: PathLike) -> None:
         """Writes the engine file. A failure leaves any file already at `path` whole."""
@@ -168,6 +195,7 @@ def build(
     precision: str | None = None,
     shapes: Shapes | Sequence[Shapes] | None = None,
     feed: Sequence[str] | None = None,
+    hardware_compatible: bool = False,
     data_folder: PathLike | None = None,
     **options: Unpack[Options],
 ) -> Engine:
@@ -175,11 +203,13 @@ def build(
 
     `shapes` gives an input one shape, or a range (min, opt, max); a list of such dicts gives
     several profiles. `feed` names inputs that have an initializer and are to stay inputs.
+    `hardware_compatible` takes only code that runs on any NVIDIA GPU from capability 8.0.
     `data_folder` holds the external data of a model that is not given as a path. The other options
     are those of `load`. Given the path of an engine file, it adds a plan for the device.
     """
     core, callbacks = _options.make(options)
     _options.set_graph(core, precision, shapes, feed)
+    core.hardware_compatible = _options.flag("hardware_compatible", hardware_compatible)
     if data_folder is not None:
         core.data_folder = _options.path("data_folder", data_folder)
     return Engine(_core.build(_source(model), core, callbacks))
@@ -212,3 +242,9 @@ def refit(
     if data_folder is not None:
         core.data_folder = _options.path("data_folder", data_folder)
     return Engine(_core.refit(_options.path("path", path), _source(model), core, callbacks))
+
+
+def inspect(path: PathLike) -> dict[str, Any]:
+    """`Engine.inspect` for an engine file, which is not loaded. It needs no device."""
+    report: dict[str, Any] = json.loads(_core.inspect(_options.path("path", path)))
+    return report

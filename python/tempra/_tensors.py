@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tempra import _core
+from tempra import _core, _options
 from tempra._errors import InvalidArgumentError
 
 # By their numbers in ONNX.
@@ -66,7 +66,7 @@ class DeviceTensor:
         return _to_numpy(self._buffer.to_host())
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, int(self.device.partition(":")[2])
+        return _DLPACK_CUDA, self._buffer.physical_index
 
     def __dlpack__(
         self,
@@ -172,3 +172,27 @@ def convert(name: str, value: Any, stream: int, writable: bool) -> object:
             return value.__dlpack__(**arguments)
     except Exception as error:
         raise InvalidArgumentError(f"{label}: its library cannot share it: {error}") from error
+
+
+def _strided(name: str, value: Any, writable: bool) -> tuple[_core.Buffer, list[int]]:
+    """A Buffer that starts at the first element, and the strides in elements, if it has any."""
+    if isinstance(value, np.ndarray) and value.dtype in _NUMBERS and value.dtype.kind != "O":
+        whole = value.flags.aligned and all(step % value.itemsize == 0 for step in value.strides)
+        if whole and (value.flags.writeable or not writable):
+            buffer = _core.Buffer(value.ctypes.data, _NUMBERS[value.dtype], value.shape, value)
+            return buffer, [step // value.itemsize for step in value.strides]
+    found = convert(name, value, 1, writable)
+    if isinstance(found, _core.Buffer):
+        return found, []
+    return _core.Buffer.from_capsule(found, writable)
+
+
+def copy_to(tensor: object, device: str) -> Any:
+    """A dense copy of an array or a DLPack tensor: in NumPy on the host, else a DeviceTensor."""
+    source = _strided("tensor", tensor, False)
+    return _wrap(_core.copy_to(*source, _options.text("device", device)))
+
+
+def copy(to: object, source: object) -> None:
+    """Copies between tensors of one dtype and shape, with any strides, on any two devices."""
+    _core.copy(*_strided("to", to, True), *_strided("source", source, False))

@@ -17,6 +17,14 @@ struct __attribute__((visibility("hidden"))) Engine::Impl {
   Impl(plan::EngineFile file, device::Device& device, const LoadOptions& options,
        const std::string& name);
 
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+  ~Impl();
+
+  /// Ends the contexts that `run` keeps, of this engine or of all.
+  void trim();
+  static void trim_all();
+
   const plan::EngineFile file;
   const std::shared_ptr<const runtime::Engine> engine;
   const std::vector<TensorInfo> inputs;
@@ -24,7 +32,8 @@ struct __attribute__((visibility("hidden"))) Engine::Impl {
   const std::shared_ptr<api::Ports> ports;  ///< Null for a model of plain tensors alone.
 
   std::mutex mutex;
-  std::vector<std::unique_ptr<runtime::Context>> idle;  ///< For `run`.
+  /// For `run`, each with the generation of the settings that it was made under.
+  std::vector<std::pair<std::unique_ptr<runtime::Context>, uint64_t>> idle;
 };
 
 namespace api {
@@ -34,6 +43,9 @@ using Import = std::function<ir::Graph(const onnx::ImportOptions&)>;
 /// `import` gives the model's graph; it is called once the options have been found good.
 std::shared_ptr<Engine::Impl> build_engine(const Import& import, const BuildOptions& options,
                                            const std::string& name);
+
+/// Returns all of the pool that is unused to the device, or for the host to the system.
+void give_back(device::Device& device);
 
 /// Gives the failures of the standard library as Errors.
 template <typename Body>

@@ -14,18 +14,22 @@ namespace {
 
 enum class Fit { none, hardware, runs };
 
-Fit fit(const plan::Plan& plan, const plan::Fingerprint& here) {
-  if (!plan.target.same_hardware(here)) return Fit::none;
-  return builder::holds_under(plan, here.libraries) ? Fit::runs : Fit::hardware;
+device::Wanted wanted(const plan::Plan& plan) {
+  return {plan.target.device, plan.target.name, plan.target.architecture};
+}
+
+Fit fit(const plan::Plan& plan, const device::Device& device) {
+  if (!device::is_compatible(wanted(plan), device.present())) return Fit::none;
+  return builder::holds_under(plan, device.info().libraries) ? Fit::runs : Fit::hardware;
 }
 
 /// How well a plan suits a device: the more the better.
 auto suitability(const plan::Plan& plan, const device::Device& device) {
-  plan::Fingerprint here = runtime::fingerprint(device);
-  const plan::Fingerprint& target = plan.target;
-  bool near = target.same_hardware(here);
-  return std::tuple(fit(plan, here), near && target.name == here.name, target.runs_on(here),
-                    near && target.device == here.device);
+  Fit found = fit(plan, device);
+  if (found == Fit::none) return std::tuple(found, false, device::Preference(), false);
+  return std::tuple(found, !plan.target.portable,
+                    device::preference(wanted(plan), device.present()),
+                    plan.target.libraries == device.info().libraries);
 }
 
 Fit put_best_first(plan::EngineFile& file, const device::Device& device) {
@@ -34,7 +38,12 @@ Fit put_best_first(plan::EngineFile& file, const device::Device& device) {
     return suitability(*a, device) < suitability(*b, device);
   });
   std::rotate(plans.begin(), best, best + 1);
-  return fit(*plans[0], runtime::fingerprint(device));
+  return fit(*plans[0], device);
+}
+
+/// Whether the plan has points that it could do without.
+bool can_shrink(const plan::Model& model, const plan::Plan& plan) {
+  return std::ssize(plan.points) > model.graph.symbols->profile_count();
 }
 
 std::string targets(const plan::EngineFile& file) {
@@ -91,6 +100,7 @@ Engine start_or_retune(plan::EngineFile file, device::Device& device, const Load
   Fit found = put_best_first(file, device);
   builder::Tuning tuning = make_tuning(options, file.plans[0]);
   tuning.keeps_choices = !asks_for_others(tuning);
+  tuning.portable = found != Fit::none && file.plans[0]->target.portable;
   std::string problem;
   if (found != Fit::runs) {
     problem = fmt::format("{} has no plan for {}, only for {}", name,
@@ -101,14 +111,21 @@ Engine start_or_retune(plan::EngineFile file, device::Device& device, const Load
     try {
       return start(file, device, options, name);
     } catch (const Error& error) {
-      // Another release of a back end may lack a tactic.
-      if (error.code() != ErrorCode::unsupported) throw;
+      // Another release of a back end may lack a tactic, and fewer points need less memory.
+      bool too_large = error.code() == ErrorCode::out_of_memory && options.retune &&
+                       can_shrink(*file.model, *file.plans[0]);
+      if (error.code() != ErrorCode::unsupported && !too_large) throw;
       problem = fmt::format("the plan of {} does not load: {}", name, error.what());
     }
   }
   if (!options.retune) {
     fail(ErrorCode::unsupported,
-         "{}, and retuning is off; `tempra build` adds a plan to an engine file", problem);
+         "{}, and retuning is off; `tempra build` adds a plan to an engine file. The devices here "
+         "are {}",
+         problem, join(device::list_devices(), " and ", [](const device::Device* each) {
+           return fmt::format("{} {} ({})", each->id().id(), quote(each->info().name),
+                              each->info().architecture);
+         }));
   }
   bool in_part = found != Fit::none && tuning.keeps_choices;
   if (in_part)
@@ -119,9 +136,10 @@ Engine start_or_retune(plan::EngineFile file, device::Device& device, const Load
 }
 
 Engine add_plan(plan::EngineFile file, device::Device& device, const LoadOptions& options,
-                const std::string& name) {
+                bool portable, const std::string& name) {
   put_best_first(file, device);
   builder::Tuning tuning = make_tuning(options, file.plans[0]);
+  tuning.portable = portable;
   return tune(std::move(file), device, tuning, name);
 }
 
@@ -139,6 +157,7 @@ Engine refit_plans(plan::EngineFile file, std::shared_ptr<const plan::Model> mod
   }
   builder::Tuning tuning = make_tuning(options, file.plans[0]);
   tuning.keeps_choices = tuning.refits = true;
+  tuning.portable = file.plans[0]->target.portable;
   tuning.effort = builder::Record::read(*tuning.earlier).effort;
   file.plans.erase(file.plans.begin());
   if (!file.plans.empty()) {

@@ -17,7 +17,7 @@ Engine start_or_retune(plan::EngineFile file, device::Device& device, const Load
                        const std::string& name);
 /// Tunes a plan for the device, in place of any that the file has for it.
 Engine add_plan(plan::EngineFile file, device::Device& device, const LoadOptions& options,
-                const std::string& name);
+                bool portable, const std::string& name);
 /// Gives the file's plans a model with new weights.
 Engine refit_plans(plan::EngineFile file, std::shared_ptr<const plan::Model> model,
                    device::Device& device, const LoadOptions& options, const std::string& name);

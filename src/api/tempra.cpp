@@ -12,13 +12,14 @@
 #include "engine.h"
 #include "onnx/import.h"
 #include "plans.h"
+#include "settings.h"
 
 namespace tempra {
 namespace {
 
 /// The options with the settings in their empty fields.
 LoadOptions resolve(LoadOptions options) {
-  config::read_environment();
+  api::refresh_settings();
   if (options.threads < 0) {
     fail(ErrorCode::invalid_argument, "expected a positive number of threads, found {}",
          options.threads);
@@ -59,18 +60,29 @@ device::Device& named_device(const LoadOptions& options) {
                                 : device::find_device(Device::parse(options.device));
 }
 
+/// Whether the plan is to be for the device's family.
+bool is_portable(const BuildOptions& options, const device::Device& device) {
+  if (options.hardware_compatible && *device.info().family == '\0') {
+    fail(ErrorCode::unsupported,
+         "{} has no hardware-compatible code; that is for NVIDIA's GPUs from capability 8.0",
+         device.text());
+  }
+  return options.hardware_compatible;
+}
+
 std::string name_of(const std::filesystem::path& path) { return quote(path.filename().string()); }
 
 bool is_engine_file(const std::filesystem::path& path) {
   return MappedFile::open(path)->bytes().starts_with(std::string_view("TEMPRA\0\0", 8));
 }
 
-std::shared_ptr<plan::Model> make_model(const api::Import& import, const BuildOptions& options) {
+std::shared_ptr<plan::Model> make_model(const api::Import& import, const BuildOptions& options,
+                                        bool boost) {
   ir::Ports ports;
   ir::Graph imported =
       import({options.shapes, options.profiles, options.feed, options.data_folder, &ports});
-  std::shared_ptr<plan::Model> model = builder::optimize(imported, options.precision);
-  model->origin = builder::Origin{options, builder::architecture_of(imported)}.text();
+  std::shared_ptr<plan::Model> model = builder::optimize(imported, options.precision, boost);
+  model->origin = builder::Origin{options, builder::architecture_of(imported), boost}.text();
   model->ports = std::move(ports);
   return model;
 }
@@ -113,7 +125,7 @@ Engine build_from_engine(const std::filesystem::path& path, const BuildOptions& 
   device::Device& device = named_device(options);
   plan::EngineFile file = open_file(path, options);
   log_line(Severity::info, "adding a plan for {} to {}", device.text(), name_of(path));
-  return api::add_plan(std::move(file), device, options, name_of(path));
+  return api::add_plan(std::move(file), device, options, is_portable(given, device), name_of(path));
 }
 
 Engine refit_engine(const std::filesystem::path& path, const api::Import& import,
@@ -121,8 +133,8 @@ Engine refit_engine(const std::filesystem::path& path, const api::Import& import
   LoadOptions options = resolve(given);
   plan::EngineFile file = plan::load(path);
   device::Device& device = options.device.empty() ? api::device_for(file) : named_device(options);
-  BuildOptions origin = builder::Origin::read(file.model->origin).options;
-  origin.data_folder = options.data_folder;
+  builder::Origin origin = builder::Origin::read(file.model->origin);
+  origin.options.data_folder = options.data_folder;
   auto import_alike = [&](const onnx::ImportOptions& how) {
     try {
       return import(how);
@@ -133,7 +145,7 @@ Engine refit_engine(const std::filesystem::path& path, const api::Import& import
            name_of(path), error.what());
     }
   };
-  std::shared_ptr<plan::Model> model = make_model(import_alike, origin);
+  std::shared_ptr<plan::Model> model = make_model(import_alike, origin.options, origin.boost);
   log_line(Severity::info, "refitting {} on {}", name_of(path), device.text());
   return api::refit_plans(std::move(file), std::move(model), device, options, name_of(path));
 }
@@ -146,7 +158,13 @@ std::shared_ptr<Engine::Impl> api::build_engine(const Import& import, const Buil
   device::Device& device = named_device(options);
   BuildOptions origin = given;
   if (origin.precision.empty()) origin.precision = config::text("precision");
-  std::shared_ptr<plan::Model> model = make_model(import, origin);
+  if (origin.precision == "tf32" && !config::is_on("tensor_cores")) {
+    log_line(Severity::warning, "tensor_cores is off, so tf32 is built as fp32");
+    origin.precision = "fp32";
+  }
+  options.portable = is_portable(given, device);
+  bool boost = config::is_on("precision_boost") && origin.precision.ends_with("16");
+  std::shared_ptr<plan::Model> model = make_model(import, origin, boost);
   log_line(Severity::info, "building {} for {}", name, device.text());
   log_guesses(model->inputs());
   auto plan = std::make_shared<plan::Plan>(builder::make_plan(model, device, options));

@@ -132,4 +132,12 @@ void AtomicFile::commit(bool durable) {
   temporary_.clear();
 }
 
+void write_scratch_file(const std::filesystem::path& path, std::string_view bytes) {
+  std::error_code ignored;  // Writing the file reports it.
+  std::filesystem::create_directories(path.parent_path(), ignored);
+  AtomicFile file(path);
+  file.write(bytes);
+  file.commit(false);
+}
+
 }  // namespace tempra

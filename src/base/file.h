@@ -50,4 +50,7 @@ class AtomicFile {
   int descriptor_ = -1;
 };
 
+/// Writes a file that can be made again, whole or not at all, and the folders that it needs.
+void write_scratch_file(const std::filesystem::path& path, std::string_view bytes);
+
 }  // namespace tempra

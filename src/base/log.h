@@ -4,13 +4,16 @@
 
 #include <string_view>
 
+#include "tempra/settings.hpp"
+
 namespace tempra {
 
-enum class Severity { error, warning, info, debug };
+using Severity = LogLevel;
 
 /// Whether the `log_level` setting lets lines of this severity through.
 bool logs(Severity severity);
-/// Writes one line to stderr, from any thread.
+/// Writes one line to stderr or the callback, from any thread. That may wait for Python's lock, so
+/// the caller must hold none that an allocation or a destructor takes.
 void log_text(Severity severity, std::string_view message);
 
 template <typename... Args>

@@ -6,8 +6,23 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/tracking.h"
 
 namespace tempra {
+namespace {
+
+/// Adds the tensor's record to what its owner keeps alive.
+void track(tracking::Kind kind, const Tensor& tensor, std::shared_ptr<void>& owner) {
+  if (!tracking::is_on(kind)) return;
+  tracking::Life life(kind, tensor.byte_size(), [&] {
+    return fmt::format("{}{} on {}", dtype_name(tensor.dtype()), shape_text(tensor.shape()),
+                       tensor.device().id());
+  });
+  owner = std::make_shared<std::pair<std::shared_ptr<void>, tracking::Life>>(std::move(owner),
+                                                                             std::move(life));
+}
+
+}  // namespace
 
 Device Device::parse(std::string_view text) {
   size_t colon = text.find(':');
@@ -47,6 +62,7 @@ Tensor::Tensor(DType dtype, std::vector<int64_t> shape)
          dtype_name(dtype_), shape_text(shape_), byte_size());
   }
   owner_ = std::shared_ptr<void>(data_, std::free);
+  track(tracking::Kind::tensors, *this, owner_);
 }
 
 Tensor Tensor::view(void* data, DType dtype, std::vector<int64_t> shape, Device device,
@@ -58,6 +74,7 @@ Tensor Tensor::view(void* data, DType dtype, std::vector<int64_t> shape, Device 
   tensor.device_ = std::move(device);
   tensor.data_ = data;
   tensor.owner_ = std::move(owner);
+  track(tracking::Kind::views, tensor, tensor.owner_);
   return tensor;
 }
 

@@ -51,6 +51,7 @@ class Build {
     plan::Plan plan =
         combine_points(std::move(plans), symbols.profile_count(), work_, weights_, options_);
     tuner_.sign(plan);
+    warn_of_host_layers(plan);
     dump("layers.ir", [&] { return points_.front().planner.layers_text(); });
     return plan;
   }
@@ -92,7 +93,7 @@ class Build {
                                     whole.in_profile(static_cast<int>(ladders.size())), work_,
                                     memory_for_a_layer()));
       if (ladders.back().empty()) continue;
-      point.drafted = &point.planner.draft();
+      point.drafted = &point.planner.draft(point.required);
       std::set<std::string_view> distinct;  // Copies of a region share its times.
       for (int id : *point.drafted) {
         if (!regions_[id].graph.symbols->table.empty()) distinct.insert(regions_[id].digest);
@@ -153,7 +154,7 @@ class Build {
     std::set<int> ids;
     for_each_point([&](Point& point) {
       if (point.drafted == nullptr || point.planner.must_draft_again()) {
-        point.drafted = &point.planner.draft();
+        point.drafted = &point.planner.draft(point.required);
       }
       ids.insert(point.drafted->begin(), point.drafted->end());
     });
@@ -188,8 +189,10 @@ class Build {
     auto host = [](const ir::Node& node) {
       return ir::is_host(node.op) && node.op != ir::Op::require;
     };
-    const auto& nodes = model_.graph.nodes;
-    if (!regions_.device().captures() || std::any_of(nodes.begin(), nodes.end(), host)) return {};
+    auto has_host_nodes = [&](const Point& point) {
+      return std::ranges::any_of(point.planner.graph().nodes, host);
+    };
+    if (!regions_.device().captures() || std::ranges::any_of(points_, has_host_nodes)) return {};
     std::unique_ptr<runtime::Engine> first;
     auto deadline = tuner_.close_calls_deadline();
     auto left = std::ssize(points_);
@@ -212,6 +215,34 @@ class Build {
   std::list<Point> points_;  // The required ones, then the rest from the most wanted.
 };
 
+/// For a build that has run out of memory, and so has no plan to count by.
+std::string estimate_needs(const plan::Model& model) {
+  uint64_t weights = 0;
+  for (const plan::Weight& weight : model.weights) weights += weight.tensor.byte_size();
+  ir::Ints largest;
+  for (const ir::Symbol& symbol : model.graph.symbols->table) {
+    largest.push_back(symbol.upper < Dim::kUnbounded ? symbol.upper : symbol.typical);
+  }
+  double operands = 0;
+  for (const ir::Node& node : model.graph.nodes) {
+    double sum = 0;
+    for (const auto* values : {&node.inputs, &node.outputs}) {
+      for (ir::ValueId value : *values) {
+        double bytes = model.graph.constant(value)
+                           ? 0
+                           : static_cast<double>(dtype_size(model.graph.dtype(value)));
+        for (int64_t size : evaluate(model.graph.shape(value), largest))
+          bytes *= static_cast<double>(size);
+        sum += bytes;
+      }
+    }
+    operands = std::clamp(sum, operands, 0x1p62);
+  }
+  return fmt::format("The model needs {} for its weights, and about {} more at its largest sizes",
+                     device::bytes_text(weights),
+                     device::bytes_text(static_cast<uint64_t>(operands)));
+}
+
 }  // namespace
 
 plan::Plan make_plan(const std::shared_ptr<const plan::Model>& model, device::Device& device,
@@ -220,7 +251,13 @@ plan::Plan make_plan(const std::shared_ptr<const plan::Model>& model, device::De
   auto trim = [](device::Allocator* allocator) { allocator->trim(); };
   std::unique_ptr<device::Allocator, decltype(trim)> at_end(&device.allocator());
   warn_of_host_calls(model->graph, device.id().kind);
-  return Build(model, device, options).run();
+  try {
+    return Build(model, device, options).run();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::out_of_memory) throw;
+    throw Error(error.code(), fmt::format("{}. {}", error.what(), estimate_needs(*model)),
+                error.node());
+  }
 }
 
 }  // namespace tempra::builder

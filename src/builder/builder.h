@@ -11,7 +11,9 @@
 namespace tempra::builder {
 
 /// Simplifies an imported graph and gives it a precision: "fp16", say, or none for its own types.
-std::shared_ptr<plan::Model> optimize(const ir::Graph& graph, std::string_view precision);
+/// `boost` is the setting precision_boost.
+std::shared_ptr<plan::Model> optimize(const ir::Graph& graph, std::string_view precision,
+                                      bool boost = false);
 
 /// Tunes the model for the device.
 plan::Plan make_plan(const std::shared_ptr<const plan::Model>& model, device::Device& device,

@@ -6,6 +6,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/settings.h"
 #include "builder/json_file.h"
 
 namespace tempra::builder {
@@ -14,7 +15,7 @@ namespace {
 constexpr std::string_view kRuleKeys[] = {"ban",   "pin",    "source", "layout",       "region",
                                           "layer", "node",   "dtype",  "architecture", "library",
                                           "from",  "before", "reason"};
-constexpr std::string_view kSources[] = {"cublaslt", "cudnn", "onednn"};
+constexpr std::string_view kSources[] = {"clblast", "cublaslt", "cudnn", "cusolver", "onednn"};
 
 bool is_ours(std::string_view source) { return source == "own" || source == "generated"; }
 
@@ -251,6 +252,7 @@ Constraints Constraints::from(const LoadOptions& options, const std::string& sto
       parse_sources(options.tactic_sources.empty() ? earlier.text(root, "tactic_sources")
                                                    : options.tactic_sources);
   result.deterministic = options.deterministic || earlier.flag(root, "deterministic");
+  result.tensor_cores = config::is_on("tensor_cores") && !earlier.flag(root, "no_tensor_cores");
   result.workspace = options.workspace;
   if (!result.workspace && root.contains("workspace")) {
     result.workspace = earlier.count(root, "workspace");
@@ -261,6 +263,7 @@ Constraints Constraints::from(const LoadOptions& options, const std::string& sto
 std::string Constraints::text() const {
   Json json;
   if (deterministic) json["deterministic"] = true;
+  if (!tensor_cores) json["no_tensor_cores"] = true;
   if (workspace) json["workspace"] = *workspace;
   if (!sources.empty()) {
     json["tactic_sources"] =

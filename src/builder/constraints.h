@@ -72,6 +72,7 @@ struct Constraints {
   bool inherited = false;  ///< The rules were given for an earlier plan.
   std::map<std::string, bool> sources;
   bool deterministic = false;
+  bool tensor_cores = true;
   std::optional<uint64_t> workspace;
 };
 

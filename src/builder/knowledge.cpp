@@ -15,7 +15,7 @@ TimingCache::Setup setup_of(const RegionTable& regions) {
   const device::Device& device = regions.device();
   return {device.id().kind,
           device.info().name,
-          device.info().architecture,
+          regions.target().architecture,
           parse_libraries(device.info().libraries),
           (regions.flags() & TEMPRA_REGION_TF32) != 0,
           static_cast<uint64_t>(device.shares_host_memory() ? regions.threads() : 0)};

@@ -45,7 +45,7 @@ Layers::Layers(RegionTable& regions, const Tuning& tuning)
     : regions_(regions),
       constraints_(tuning.constraints ? *tuning.constraints : Constraints::from(tuning)),
       selects_(tuning.selector.select != nullptr) {
-  const tempra_device_info& device = regions.device().info();
+  plan::Fingerprint device = regions.target();
   Libraries libraries = parse_libraries(device.libraries);
   if (!tuning.tactic_sources.empty()) constraints_.check_sources(libraries);
   for (const Rule& rule : constraints_.rules) {

@@ -141,6 +141,18 @@ plan::Plan lower(const std::vector<Draft>& drafts, const plan::Model& model,
   return plan;
 }
 
+void warn_of_host_layers(const plan::Plan& plan) {
+  std::vector<const plan::Step*> layers = plan.layers(0);
+  size_t all = layers.size();
+  std::erase_if(layers,
+                [&](const plan::Step* layer) { return !plan.kernels[layer->kernel].on_host; });
+  if (layers.empty()) return;
+  log_line(Severity::warning,
+           "{} has no tactic for {} of {} layers, from {} on. They run on the CPU, with copies "
+           "that `tempra inspect` shows",
+           plan.target.device.id(), layers.size(), all, quote(layers[0]->name));
+}
+
 void warn_of_host_calls(const ir::Graph& graph, std::string_view device_kind) {
   for (const ir::Node& node : graph.nodes) {
     for (const auto& [name, value] : node.attributes) {

@@ -56,15 +56,11 @@ ir::Graph detach(const ir::Graph& graph, const ir::Graph& imported) {
 
 void dump(const std::string& name, const std::function<std::string()>& text) {
   std::filesystem::path folder = config::text("dump");
-  if (folder.empty()) return;
-  std::error_code ignored;  // Writing the file reports it.
-  std::filesystem::create_directories(folder, ignored);
-  AtomicFile file(folder / name);
-  file.write(text());
-  file.commit(false);
+  if (!folder.empty()) write_scratch_file(folder / name, text());
 }
 
-std::shared_ptr<plan::Model> optimize(const ir::Graph& imported, std::string_view precision) {
+std::shared_ptr<plan::Model> optimize(const ir::Graph& imported, std::string_view precision,
+                                      bool boost) {
   auto dtype = precision.empty() ? std::nullopt : std::optional(dtype_of(precision));
   int count = 0;
   passes::Trace trace = [&](std::string_view pass, const ir::Graph& graph) {
@@ -73,7 +69,7 @@ std::shared_ptr<plan::Model> optimize(const ir::Graph& imported, std::string_vie
   trace("import", imported);
   ir::Graph graph = passes::simplify(imported, trace);
   if (dtype) {
-    graph = passes::set_precision(graph, *dtype);
+    graph = passes::set_precision(graph, *dtype, boost);
     trace("precision", graph);
   }
   graph = passes::use_float_products(std::move(graph), trace);

@@ -272,7 +272,8 @@ class Partition {
 
 bool is_heavy_anchor(Op op) {
   return op == Op::matmul || op == Op::conv || op == Op::attention || op == Op::window_reduce ||
-         op == Op::scatter || op == Op::sort || op == Op::suppress || op == Op::resample;
+         op == Op::scatter || op == Op::sort || op == Op::suppress || op == Op::resample ||
+         op == Op::determinant || op == Op::inverse;
 }
 
 bool is_anchor(Op op) {

@@ -72,12 +72,12 @@ Planner::Planner(const plan::Model& model, int profile, const ir::Symbols& symbo
   if (!symbols.table.empty()) model_.graph = specialize(model.graph, symbols);
 }
 
-const std::set<int>& Planner::draft() {
+const std::set<int>& Planner::draft(bool may_use_host) {
   do {
     while (decompose()) forced_.clear();
     drafts_.clear();
     add_draft(model_.graph);
-  } while (split_refused());
+  } while (split_refused(may_use_host));
   drafted_.clear();
   for (const Draft& draft : drafts_) drafted_.merge(regions_of(draft));
   viable_ = count_viable();
@@ -148,14 +148,38 @@ int Planner::add_draft(const ir::Graph& graph) {
   return index;
 }
 
+/// Whether the device claims any of the layer's nodes alone. Views count only in a layer of views.
+bool Planner::is_claimed_in_part(const ir::Graph& graph, const Site& site) {
+  auto is_view = [&](ir::NodeId id) { return ir::is_view(graph.nodes[id].op); };
+  bool only_views = std::ranges::all_of(site.nodes, is_view);
+  return std::ranges::any_of(site.nodes, [&](ir::NodeId id) {
+    if (is_view(id) && !only_views) return false;
+    const Region& region = alone(graph, graph.nodes[id]);
+    return !region.options.empty() && !region.on_host;
+  });
+}
+
+/// False unless the device lists nothing for the layer, and the CPU does.
+bool Planner::give_to_host(const Draft& draft, const Site& site) {
+  Piece piece =
+      extract(*draft.graph, site.root, [&](ValueId value) { return bool{draft.stored[value]}; });
+  int id = add_piece(piece, *draft.graph, site.name, model_, regions_).region;
+  if (regions_.offer_host(id)) just_given_.insert(regions_[id].digest);
+  return just_given_.contains(regions_[id].digest);
+}
+
 /// Cuts each layer that has no tactic: after its anchor, then before it, then into single nodes.
-bool Planner::split_refused() {
+/// What the device has no part in goes to the host.
+bool Planner::split_refused(bool may_use_host) {
   bool any = false;
+  just_given_.clear();
   for (int index = 0; index < std::ssize(drafts_); ++index) {
     const Draft& draft = drafts_[index];
     const ir::Graph& graph = *draft.graph;
     for (const Site& site : draft.sites) {
       if (!site.variants.empty()) continue;
+      any = true;
+      if (may_use_host && !is_claimed_in_part(graph, site) && give_to_host(draft, site)) continue;
       bool cut = false;
       auto force = [&](ValueId value) {
         if (draft.stored[value] || graph.constant(value) != nullptr) return;
@@ -169,8 +193,8 @@ bool Planner::split_refused() {
       for (size_t i = 0, count = cut ? 0 : site.nodes.size(); i < count; ++i) {
         force(graph.nodes[site.nodes[i]].output());
       }
-      if (!cut) refuse(site.name, alone(graph, *graph.producer(site.root)));
-      any = true;
+      if (!cut && !(may_use_host && give_to_host(draft, site)))
+        refuse(site.name, alone(graph, *graph.producer(site.root)));
     }
   }
   return any;
@@ -187,7 +211,7 @@ void Planner::refuse(const std::string& layer, const Region& region) const {
 LoadedPlan Planner::finish() const {
   LoadedPlan result{draft_plan_};
   plan::Plan& plan = result.plan;
-  plan.target = runtime::fingerprint(regions_.device());
+  plan.target = regions_.target();
   plan.points = {{profile_, *model_.graph.symbols}};
   std::map<int, int> places;
   for (plan::Block& block : plan.blocks) {
@@ -199,8 +223,13 @@ LoadedPlan Planner::finish() const {
       if (!is_new) continue;
       const Option& winner = region.options[region.winner];
       result.kernels.push_back(winner.kernel);
-      plan::Kernel kernel{region.binary, winner.tactic.name, winner.tactic.flags,
-                          winner.code.value(), precision_of(region, regions_.flags())};
+      plan::Kernel kernel{region.binary,
+                          winner.tactic.name,
+                          winner.tactic.flags,
+                          winner.code.value(),
+                          precision_of(region, regions_.flags()),
+                          {},
+                          region.on_host};
       for (const Option& option : region.options) kernel.candidates.push_back(option.result);
       plan.kernels.push_back(std::move(kernel));
     }

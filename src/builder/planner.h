@@ -23,8 +23,9 @@ class Planner {
   Planner(const plan::Model& model, int profile, const ir::Symbols& symbols, RegionTable& regions,
           Tuner& tuner);
 
-  /// Forms the layers, and gives the regions to tune.
-  const std::set<int>& draft();
+  /// Forms the layers, and gives the regions to tune. One that the device does not claim goes to
+  /// the CPU, or is an error.
+  const std::set<int>& draft(bool may_use_host);
   /// Whether tuning has left one of those with no tactic, which calls for another draft.
   bool must_draft_again() const { return count_viable() < viable_; }
   void lay_out();
@@ -33,6 +34,8 @@ class Planner {
   /// Settles the layers. Fails if one has no tactic.
   void join();
 
+  /// With the composites spelled out that the device does not claim.
+  const ir::Graph& graph() const { return model_.graph; }
   /// How many layers have each region.
   const std::map<int, int>& uses() const { return uses_; }
   /// With the regions' present winners, which must be loaded.
@@ -44,7 +47,9 @@ class Planner {
   const Region& alone(const ir::Graph& graph, const ir::Node& node);
   bool decompose();
   int add_draft(const ir::Graph& graph);
-  bool split_refused();
+  bool is_claimed_in_part(const ir::Graph& graph, const Site& site);
+  bool give_to_host(const Draft& draft, const Site& site);
+  bool split_refused(bool may_use_host);
   [[noreturn]] void refuse(const std::string& layer, const Region& region) const;
 
   plan::Model model_;  // Its graph is over the point's symbols.
@@ -54,6 +59,7 @@ class Planner {
   std::map<int, std::set<ir::ValueId>> forced_;  // By draft.
   std::vector<Draft> drafts_;
   std::set<int> drafted_;
+  std::set<std::string> just_given_;  // The regions that went to the host since the last draft.
   size_t viable_ = 0;
   plan::Plan draft_plan_;
   std::map<int, int> uses_;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "runtime/executor.h"
+#include "runtime/footprint.h"
 
 namespace tempra::builder {
 namespace {
@@ -115,6 +116,7 @@ LoadedPlan merge(const std::vector<LoadedPlan>& points, const Dim& work) {
 plan::Plan count_memory(const runtime::Engine& engine) {
   plan::Plan plan = engine.plan();
   plan.weight_bytes = engine.weight_bytes();
+  plan.buffer_bytes = runtime::most_buffer_bytes(engine);
   runtime::Executor executor(engine);
   plan.arena_bytes = executor.planned_arena();
   for (int i = 0; plan.points.size() > 1 && i < std::ssize(plan.points); ++i) {

@@ -91,6 +91,7 @@ std::string Origin::text() const {
                {"profiles", Json::array()}};
   for (const Shapes& profile : options.profiles) json["profiles"].push_back(write_shapes(profile));
   if (!options.feed.empty()) json["feed"] = options.feed;
+  if (boost) json["precision_boost"] = true;
   return to_text(json);
 }
 
@@ -103,7 +104,7 @@ Origin Origin::read(const std::string& text) {
     for (const Json& profile : file.root().at("profiles"))
       options.profiles.push_back(read_shapes(profile));
     options.feed = file.root().value("feed", options.feed);
-    return {options, file.root().at("architecture")};
+    return {options, file.root().at("architecture"), file.root().value("precision_boost", false)};
   } catch (const std::exception& error) {
     fail(ErrorCode::invalid_engine, "the engine does not say how it was built: {}", error.what());
   }

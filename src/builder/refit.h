@@ -13,6 +13,7 @@ struct Origin {
 
   BuildOptions options;      ///< Only the precision and the shapes are kept.
   std::string architecture;  ///< `architecture_of` the graph as it was imported.
+  bool boost = false;        ///< The setting precision_boost.
 };
 
 /// A digest of the graph without the values of its constants.

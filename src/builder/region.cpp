@@ -5,8 +5,10 @@
 
 #include "base/error.h"
 #include "builder/layers.h"
+#include "device/host_layers.h"
 #include "ir/binary.h"
 #include "plan/checksum.h"
+#include "runtime/engine.h"
 
 namespace tempra::builder {
 namespace {
@@ -125,6 +127,8 @@ Option fresh_option(const device::Tactic& tactic, const Constraints& constraints
                fmt::format("its source, {}, is switched off", tactic.source));
   } else if (constraints.deterministic && (tactic.flags & TEMPRA_TACTIC_DETERMINISTIC) == 0) {
     option.bar(Option::Bar::unsuited, "it is not deterministic");
+  } else if (!constraints.tensor_cores && (tactic.flags & TEMPRA_TACTIC_TENSOR_CORES) != 0) {
+    option.bar(Option::Bar::withdrawn, "it may use tensor cores, and tensor_cores is off");
   }
   return option;
 }
@@ -255,11 +259,28 @@ std::string Region::failures() const {
 
 RegionTable::RegionTable(device::Device& device, uint32_t flags, const Tuning& tuning)
     : device_(device),
-      flags_(flags),
+      flags_(flags |
+             (runtime::fingerprint(device, tuning.portable).portable ? TEMPRA_REGION_PORTABLE : 0)),
       threads_(tuning.threads),
       layers_(std::make_unique<Layers>(*this, tuning)) {}
 
 RegionTable::~RegionTable() = default;
+
+plan::Fingerprint RegionTable::target() const {
+  return runtime::fingerprint(device_, (flags_ & TEMPRA_REGION_PORTABLE) != 0);
+}
+
+bool RegionTable::offer_host(int id) {
+  if (device_.id().is_host() || !regions_[id].options.empty()) return false;
+  std::vector<device::Tactic> tactics = device::list_host_tactics(describe(regions_[id]));
+  for (int copy : find(regions_[id].binary)) {
+    regions_[copy].on_host = true;
+    for (const device::Tactic& tactic : tactics) {
+      regions_[copy].options.push_back(fresh_option(tactic, layers_->constraints()));
+    }
+  }
+  return !tactics.empty();
+}
 
 Use RegionTable::add(const ir::Graph& graph, std::vector<int> weights, const std::string& layer) {
   Use use;
@@ -288,6 +309,7 @@ int RegionTable::copy(int id, const std::string& layer) {
   const Region& original = regions_[id];
   Region region{original.graph, original.binary, layer, original.weights};
   region.digest = original.digest;
+  region.on_host = original.on_host;
   for (const Option& option : original.options) {
     region.options.push_back(fresh_option(option.tactic, layers_->constraints()));
   }

@@ -97,6 +97,7 @@ struct Region {
   std::string digest;      ///< Of `binary`.
   bool selected = false;   ///< The selector has had its say.
   bool forced = false;     ///< It joins layers, and the policy pins it.
+  bool on_host = false;    ///< Its options are the CPU's.
 
   /// The usable options that have a time, the fastest first. Fallbacks only if nothing else is
   /// left.
@@ -138,6 +139,8 @@ class RegionTable {
   Use add(const ir::Graph& graph, std::vector<int> weights, const std::string& layer);
   /// Adds a region like this one, with nothing known of its options, for `layer` to use.
   int copy(int id, const std::string& layer);
+  /// Gives a region that the device does not claim the CPU's tactics. False if that adds none.
+  bool offer_host(int id);
   /// The region with this binary form, and its copies.
   std::vector<int> find(std::string_view binary) const;
   Layers& layers() const { return *layers_; }
@@ -146,6 +149,8 @@ class RegionTable {
 
   device::Device& device() const { return device_; }
   uint32_t flags() const { return flags_; }
+  /// What the plan is for.
+  plan::Fingerprint target() const;
   int threads() const { return threads_; }
   tempra_region describe(const Region& region) const {
     return device::describe_region(region.binary, flags_, threads_);

@@ -182,7 +182,8 @@ bool Tuner::load(const Region& region, Option& option) {
   return attempt(region, option, [&] {
     if (option.kernel) return;
     option.kernel = std::make_shared<device::Kernel>(regions_.device(), regions_.describe(region),
-                                                     option.tactic.name, option.code.value());
+                                                     option.tactic.name, option.code.value(),
+                                                     option.tactic.flags);
   });
 }
 

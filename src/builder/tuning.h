@@ -21,6 +21,8 @@ struct Tuning : LoadOptions {
   bool keeps_choices = false;
   /// The model has new weights, so the earlier plan's times hold whatever its scalars were.
   bool refits = false;
+  /// The code is to run on the device's whole family, if it has one.
+  bool portable = false;
 };
 
 }  // namespace tempra::builder

@@ -162,6 +162,7 @@ void add_functions(tempra_shape_call& table) {
 
 struct RunCall : tempra_run_call {
   const Custom* custom = nullptr;
+  const std::function<void*(const char*)>& find_handle;
 };
 
 template <typename T>
@@ -261,8 +262,8 @@ std::vector<ir::Type> Custom::infer(const std::vector<ir::Type>& inputs, size_t 
   return results;
 }
 
-void Custom::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
-                 void* stream) const {
+void Custom::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs, void* stream,
+                 const std::function<void*(const char*)>& find_handle) const {
   if (std::ranges::all_of(outputs, [](const Tensor& output) { return output.size() == 0; })) return;
   std::vector<tempra_operand> operands;
   for (auto tensors : {inputs, outputs}) {
@@ -275,9 +276,14 @@ void Custom::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs
   auto attribute = [](const tempra_run_call* call, const char* name) {
     return static_cast<const RunCall*>(call)->custom->attribute(name);
   };
+  auto handle = [](const tempra_run_call* call, const char* name) {
+    const auto& find = static_cast<const RunCall*>(call)->find_handle;
+    return find ? find(name != nullptr ? name : "") : nullptr;
+  };
   RunCall call{{sizeof(tempra_run_call), functions_.user, listed.data(), inputs.size(),
-                listed.data() + inputs.size(), outputs.size(), attribute, stream},
-               this};
+                listed.data() + inputs.size(), outputs.size(), attribute, stream, handle},
+               this,
+               find_handle};
   invoke(name_, ErrorCode::invalid_argument, [&] { return functions_.run(&call); });
 }
 

@@ -30,7 +30,9 @@ class Custom {
   /// Runs the shape function. `require` is given what must be 0 in every run.
   std::vector<ir::Type> infer(const std::vector<ir::Type>& inputs, size_t output_count,
                               const std::function<void(const Dim&)>& require) const;
-  void run(std::span<const Tensor> inputs, std::span<const Tensor> outputs, void* stream) const;
+  /// `find_handle` must not throw.
+  void run(std::span<const Tensor> inputs, std::span<const Tensor> outputs, void* stream,
+           const std::function<void*(const char* name)>& find_handle = {}) const;
 
   /// Null if there is none of this name.
   const tempra_attribute* attribute(const char* name) const;

@@ -1,2 +1,2 @@
-tempra_module(device SOURCES allocator.cpp device.cpp pinned.cpp registry.cpp stream.cpp timer.cpp
-  USES base LIBRARIES ${CMAKE_DL_LIBS})
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+tempra_module(device SOURCES ${sources} USES ir LIBRARIES ${CMAKE_DL_LIBS})

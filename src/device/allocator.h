@@ -3,24 +3,39 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
-#include <set>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 
-#include "tempra/plugin.h"
+#include "base/tracking.h"
+#include "device/gaps.h"
+#include "device/limits.h"
+#include "tempra/memory.hpp"
 
 namespace tempra::device {
 
 class Allocator;
 class Device;
+class Quarantine;
 
-/// Someone who holds memory on one device, such as an engine with its contexts.
+/// Someone who holds memory, such as an engine with its contexts.
 struct Account {
   std::string name;
-  uint64_t limit = 0;  ///< 0 for none of its own.
-  uint64_t held = 0;   ///< Guarded by the allocator.
+  uint64_t limit = 0;      ///< 0 for none of its own.
+  MemoryStats usage = {};  ///< Guarded by the allocators.
+
+  /// With `restart`, its peak then starts again from what is in use.
+  MemoryStats statistics(bool restart = false);
+};
+
+/// Some of a device's memory.
+struct Span {
+  enum class Kind { pooled, plain, borrowed };
+
+  Kind kind = Kind::pooled;
+  tempra_buffer buffer{};
+  uint64_t size = 0;
 };
 
 /// Device memory. Its owner lets it go only once all work that uses it is complete, which is what
@@ -28,6 +43,8 @@ struct Account {
 class Allocation {
  public:
   Allocation() = default;
+  /// The caller's memory, which no limit counts. `tensor` keeps it alive.
+  Allocation(tempra_buffer buffer, uint64_t size, const Tensor& tensor);
   Allocation(Allocation&& other) noexcept : fields_(std::exchange(other.fields_, {})) {}
   Allocation& operator=(Allocation other) noexcept {
     std::swap(fields_, other.fields_);
@@ -36,74 +53,81 @@ class Allocation {
   ~Allocation();
 
   tempra_buffer at(uint64_t offset = 0) const {
-    return {fields_.buffer.handle, fields_.buffer.offset + offset};
+    return {fields_.span.buffer.handle, fields_.span.buffer.offset + offset};
   }
-  uint64_t size() const { return fields_.size; }
+  uint64_t size() const { return fields_.span.size; }
+  /// Lets it go. If that leaves its block unused, the pool does not keep the block either.
+  void discard();
 
  private:
   friend class Allocator;
-  enum class Kind { pooled, plain, borrowed };
   struct Fields {
     Allocator* allocator = nullptr;
     std::shared_ptr<Account> account;
     std::string_view purpose;
-    Kind kind = Kind::pooled;
-    tempra_buffer buffer{};
-    uint64_t size = 0;
+    Span span;
+    tracking::Life life;
+    std::shared_ptr<Tensor> foreign;
   } fields_;
 };
 
-/// "1.5 MiB"
-std::string bytes_text(uint64_t bytes);
-
-/// What the settings let all engines hold on a device. A limit above `free` is an error.
-uint64_t memory_limit(bool host, uint64_t total, uint64_t free);
-
-/// One device's memory, for all threads: best fit with coalescing, growing on demand.
+/// One device's memory, for all threads. All allocators share one lock, so checking a request
+/// against every limit and counting it are one step.
 class Allocator {
  public:
-  struct Statistics {
-    uint64_t in_use = 0;
-    uint64_t peak = 0;
-    uint64_t reserved = 0;  ///< Taken from the device, in use or not.
-    uint64_t count = 0;     ///< Allocations so far.
-    uint64_t largest = 0;
-  };
+  Allocator(Device& device, uint64_t free);
+  ~Allocator();
 
-  Allocator(Device& device, uint64_t free) : device_(device), free_at_start_(free) {}
-
-  /// At least one byte, aligned as the device asks. `purpose` is a literal, for error messages.
+  /// At least one byte, aligned as the device asks. `purpose` is a literal, for messages.
   Allocation allocate(uint64_t size, const std::shared_ptr<Account>& account,
                       std::string_view purpose);
+  /// Takes one block for allocations to come that add up to this much, so that none of it is
+  /// wasted. It is only a hint.
+  void expect(uint64_t size);
   /// Counts host memory that is used where it lies against the limits.
   Allocation borrow(void* address, uint64_t size, const std::shared_ptr<Account>& account,
                     std::string_view purpose);
-  /// Gives the device back all that is wholly unused.
+  /// Gives the device back all blocks that are wholly unused, but for that of `pool_size`.
   void trim();
+  /// Also that one. The peak starts again from what is in use.
+  void trim_all();
 
   uint64_t limit() const;
-  Statistics statistics() const;
+  /// What one more holder could have now, and the limit that says so, for a message.
+  std::pair<uint64_t, std::string> room() const;
+  MemoryStats statistics() const;
+  /// Of all devices that share the host's memory, or of all others.
+  static MemoryStats total(bool host);
 
  private:
   friend class Allocation;
-  using Place = std::pair<uintptr_t, uint64_t>;  // A chunk's handle, and an offset in it.
+  using Fields = Allocation::Fields;
+  struct Group;
 
-  [[noreturn]] void refuse(const Allocation::Fields& request, const std::string& reason) const;
-  void admit(const Allocation::Fields& request, uint64_t limit) const;
-  Allocation record(Allocation::Fields fields);
-  void* reserve(const Allocation::Fields& request, uint64_t& size, uint64_t limit);
-  void add_gap(Place place, uint64_t size);
-  void remove_gap(Place place);
-  void release_unused();
-  void release(const Allocation::Fields& fields);
+  static Group& group(bool host);
+  [[noreturn]] void refuse(const Fields& request, const std::string& reason,
+                           bool of_all = false) const;
+  void admit(const Fields& request, uint64_t limit) const;
+  void count(const Fields& fields);
+  Allocation hand_out(Fields fields);
+  void place(Fields& request);
+  bool make_room(uint64_t size, uint64_t limit);
+  int obtain(uint64_t size, void** handle) const;
+  void* reserve(const Fields& request, uint64_t& size, uint64_t limit);
+  void release_block(Gaps::Block block);
+  void release_unused(uint64_t most_kept, bool first_too);
+  void release(const Fields& fields, bool discard);
+  void reclaim(const Span& span, bool discard);
+  /// Whether it held anything.
+  bool drain_quarantine(uint64_t most_kept);
 
   Device& device_;
+  Group& group_;
   const uint64_t free_at_start_;
-  mutable std::mutex mutex_;
-  Statistics statistics_;
-  std::map<uintptr_t, uint64_t> chunks_;
-  std::map<Place, uint64_t> gaps_;
-  std::set<std::pair<uint64_t, Place>> gaps_by_size_;
+  const std::unique_ptr<Quarantine> quarantine_;
+  MemoryStats statistics_;
+  Gaps gaps_;
+  void* first_block_ = nullptr;  // That of `pool_size`.
   std::map<std::pair<const Account*, std::string_view>, uint64_t> holders_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -9,14 +10,22 @@
 #include <vector>
 
 #include "device/allocator.h"
+#include "device/choice.h"
 #include "tempra/devices.hpp"
 #include "tempra/plugin.h"
+
+namespace tempra::ir {
+struct Graph;
+}
 
 namespace tempra::device {
 
 /// A handle of a plugin's, with the function that ends it.
 template <typename Handle>
 using Owned = std::unique_ptr<Handle, void (*)(Handle*)>;
+
+/// Tempra's own flag for a tactic that is neither "own" nor "generated".
+constexpr uint32_t kLibraryTactic = uint32_t{1} << 31;
 
 struct Tactic {
   std::string name;
@@ -29,25 +38,53 @@ struct Tactic {
 /// `graph` must outlive the result.
 tempra_region describe_region(std::string_view graph, uint32_t flags, int threads);
 
-/// One device of a plugin. It lives as long as the process, and opens on first use.
+std::string last_error(const tempra_plugin& api);
+
+/// One of a plugin's devices, which logical devices stand for. Only Device changes it.
+struct Hardware {
+  Hardware(const tempra_plugin& api, int index);
+
+  const tempra_plugin& api;
+  const int index;
+  tempra_device_info info{};
+
+  std::recursive_mutex mutex;  // Guards the rest.
+  tempra_device* handle = nullptr;
+  bool open = false;
+  uint64_t free_at_start = 0;
+  std::optional<tempra_buffer> nothing;
+  std::map<std::string, uint64_t> limits;
+  std::once_flag told_of_node;
+};
+
+/// A logical device. It lives as long as the process, and opens on first use.
 class Device {
  public:
-  Device(const tempra_plugin& api, int index);
+  /// A virtual device has a `share` of memory, and those of its hardware have `all_shares`.
+  Device(Hardware& hardware, int index, uint64_t share, uint64_t all_shares);
 
-  const tempra_plugin& api() const { return api_; }
+  const tempra_plugin& api() const { return hardware_.api; }
   const tempra::Device& id() const { return id_; }
   const tempra_device_info& info() const { return info_; }
-  /// Opens nothing. Until the device is open, its limit takes all of its memory to be free.
+  int physical_index() const { return hardware_.index; }
+  /// Whether each can use the other's memory as its own.
+  bool is_one_with(const Device& other) const { return &hardware_ == &other.hardware_; }
+  /// Opens nothing.
   DeviceInfo describe() const;
+  Present present() const;
   /// "cuda:0 (NVIDIA H100)"
   std::string text() const;
+  /// 0 where it is unknown, with one line in the log.
+  int numa_node() const;
+  std::optional<uint64_t> memory_free() const;
+  Capacity capacity(uint64_t free) const;
 
   bool shares_host_memory() const { return (info_.flags & TEMPRA_DEVICE_HOST_MEMORY) != 0; }
   bool is_synchronous() const { return (info_.flags & TEMPRA_DEVICE_SYNCHRONOUS) != 0; }
-  bool captures() const { return api_.begin_capture != nullptr; }
-  bool pins() const { return api_.allocate_pinned != nullptr; }
+  bool captures() const { return api().begin_capture != nullptr; }
+  bool pins() const { return api().allocate_pinned != nullptr; }
   bool is_pinned(const void* address, uint64_t size) {
-    return pins() && api_.is_pinned(handle(), address, size) != 0;
+    return pins() && api().is_pinned(handle(), address, size) != 0;
   }
   uint64_t aligned(uint64_t size) const {
     return (size + info_.alignment - 1) / info_.alignment * info_.alignment;
@@ -55,9 +92,14 @@ class Device {
 
   /// Throws the plugin's error unless `status` is 0.
   void check(int status) const;
+  std::string last_error() const { return device::last_error(api()); }
   bool is_open() const { return open_; }
   tempra_device* handle();
   Allocator& allocator();
+  /// Gives an open device the settings as they are now.
+  void configure();
+  /// A valid place for what is empty.
+  tempra_buffer nothing();
 
   std::vector<Tactic> list_tactics(const tempra_region& region);
   std::string compile(const tempra_region& region, const std::string& tactic);
@@ -68,21 +110,21 @@ class Device {
                      const std::shared_ptr<Account>& account = nullptr);
   /// The memory of a tensor that is on this device, and not empty.
   tempra_buffer locate(const Tensor& tensor);
-
- private:
   bool has_addresses() const {
     return (info_.flags & (TEMPRA_DEVICE_ADDRESSES | TEMPRA_DEVICE_HOST_MEMORY)) != 0;
   }
 
-  const tempra_plugin& api_;
-  tempra::Device id_;
-  tempra_device_info info_{};
-  std::mutex mutex_;
+ private:
+  void open();
+
+  Hardware& hardware_;
+  const tempra_device_info& info_;
+  const tempra::Device id_;
+  const uint64_t share_;
+  const uint64_t all_shares_;
   std::atomic<bool> open_ = false;
-  tempra_device* handle_ = nullptr;
   std::unique_ptr<Allocator> allocator_;
   std::shared_ptr<Account> caller_ = std::make_shared<Account>(Account{"the caller"});
-  std::set<const void*> tokens_;
 };
 
 /// How a kernel wants a constant input, as plugin.h describes it.
@@ -96,17 +138,26 @@ struct Packing {
 class Kernel {
  public:
   Kernel(Device& device, const tempra_region& region, const std::string& tactic,
-         std::string_view code);
+         std::string_view code, uint32_t tactic_flags = 0);
 
+  /// The host, for a tactic of host_layers.h.
+  Device& runs_on() const { return runs_on_; }
+  /// The region of such a tactic; else null.
+  const ir::Graph* host_region() const { return host_region_.get(); }
+  bool calls_library() const { return calls_library_; }
   const tempra_kernel* handle() const { return handle_.get(); }
   Packing packing(size_t input) const;
   /// The input whose memory this output may have, or -1.
-  int overwritable(size_t output) const { return device_.api().overwritable(handle(), output); }
+  int overwritable(size_t output) const {
+    return host_region_ ? -1 : runs_on_.api().overwritable(handle(), output);
+  }
   /// `from` has each input's host address, where it is a weight.
   void pack(size_t input, const void* const* from, void* to) const;
 
  private:
-  Device& device_;
+  Device& runs_on_;
+  bool calls_library_;
+  std::shared_ptr<const ir::Graph> host_region_;
   Owned<tempra_kernel> handle_;
 };
 

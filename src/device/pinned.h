@@ -6,7 +6,8 @@
 
 namespace tempra::device {
 
-/// Host memory that a device copies at full speed. It counts against the host's limit.
+/// Host memory that a device copies at full speed, on its NUMA node. It counts against the host's
+/// limit.
 class PinnedMemory {
  public:
   /// The device must be one that `pins`. The account is one on the host.

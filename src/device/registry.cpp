@@ -1,90 +1,21 @@
 #include "device/registry.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
-#include <cstddef>
-#include <filesystem>
 #include <map>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "device/plugin.h"
 
 namespace tempra::device {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kPrefix = "libtempra-";
-constexpr std::string_view kSuffix = ".so";
-
-const tempra_host kHost = {sizeof(tempra_host),
-                           [](int level, const char* message) {
-                             log_text(static_cast<Severity>(std::clamp(level, 0, 3)), message);
-                           },
-                           [](const char* name) -> const char* {
-                             thread_local std::optional<std::string> value;
-                             value = config::find(name);
-                             return value ? value->c_str() : nullptr;
-                           }};
-
-/// Found as the library loads, since its path may be relative to a folder that is later left.
-const fs::path kOwnFolder = [] {
-  Dl_info self{};
-  std::error_code ignored;
-  if (dladdr(&kHost, &self) == 0 || self.dli_fname == nullptr) return fs::path();
-  return fs::canonical(self.dli_fname, ignored).parent_path();
-}();
-
-struct Plugin {
-  BackendInfo info;
-  bool tried = false;
-  std::vector<std::unique_ptr<Device>> devices;
-};
-
-void check_table(const tempra_plugin* api, const std::string& kind) {
-  if (api == nullptr) fail(ErrorCode::device, "its entry point gave no table");
-  if (api->abi_version != TEMPRA_PLUGIN_ABI_VERSION) {
-    fail(ErrorCode::device, "it has ABI version {}, and this release takes version {}",
-         api->abi_version, TEMPRA_PLUGIN_ABI_VERSION);
-  }
-  auto all = [](auto... functions) { return ((functions != nullptr) && ...); };
-  if (api->struct_size < sizeof *api ||
-      !all(api->kind, api->last_error, api->device_count, api->device_info, api->open_device,
-           api->allocate, api->release, api->copy, api->create_stream, api->destroy_stream,
-           api->take_fault, api->record_event, api->wait_event, api->follow_event,
-           api->destroy_event, api->list_tactics, api->compile, api->load, api->unload, api->pack,
-           api->packing, api->overwritable, api->prepare, api->unprepare, api->launch) ||
-      (api->allocate_pinned != nullptr && !all(api->release_pinned, api->is_pinned)) ||
-      (api->begin_capture != nullptr &&
-       !all(api->select_lane, api->end_capture, api->launch_graph, api->destroy_graph))) {
-    fail(ErrorCode::device, "its table lacks functions that the ABI requires");
-  }
-  if (api->kind != kind) {
-    fail(ErrorCode::device, "its kind is {}, so its file must be named {}{}{}", quote(api->kind),
-         kPrefix, api->kind, kSuffix);
-  }
-}
-
-void load(Plugin& plugin) {
-  if (std::exchange(plugin.tried, true)) return;
-  try {
-    void* library = dlopen(plugin.info.path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (library == nullptr) fail(ErrorCode::device, "it cannot be loaded: {}", dlerror());
-    auto* entry =
-        reinterpret_cast<decltype(&tempra_plugin_entry)>(dlsym(library, "tempra_plugin_entry"));
-    if (entry == nullptr) fail(ErrorCode::device, "it does not export tempra_plugin_entry");
-    const tempra_plugin* api = entry(&kHost);
-    check_table(api, plugin.info.kind);
-    int32_t count = 0;
-    if (api->device_count(&count) != 0) fail(ErrorCode::device, "{}", api->last_error());
-    if (count <= 0) fail(ErrorCode::device, "it has no devices");
-    for (int i = 0; i < count; ++i) plugin.devices.push_back(std::make_unique<Device>(*api, i));
-  } catch (const Error& error) {
-    plugin.devices.clear();
-    plugin.info.problem = error.what();
-  }
+Visibility read_visibility() {
+  return {config::text("visible_devices"), config::text("virtual_devices"),
+          config::text("device_count")};
 }
 
 class Registry {
@@ -97,14 +28,47 @@ class Registry {
     for (const auto& plugin : plugins_) {
       if (!kind.empty() && plugin->info.kind != kind) continue;
       for (const auto& other : plugins_) {
-        if (plugin->tried || other->info.kind != plugin->info.kind || other->devices.empty()) {
+        if (plugin->tried || other->info.kind != plugin->info.kind || other->hardware.empty()) {
           continue;
         }
         plugin->tried = true;
         plugin->info.problem = fmt::format("{} is used in its place", quote(other->info.path));
       }
-      load(*plugin);
+      plugin->load();
       found.push_back(plugin.get());
+    }
+    return found;
+  }
+
+  /// One that is not in use for its kind is loaded apart.
+  const Plugin& plugin_at(const std::string& kind, const fs::path& path) {
+    std::lock_guard lock(mutex_);
+    for (auto* list : {&plugins_, &apart_}) {
+      for (const auto& plugin : *list) {
+        if (plugin->info.path == path && !plugin->hardware.empty()) return *plugin;
+      }
+    }
+    apart_.push_back(std::make_unique<Plugin>(Plugin{{kind, path}}));
+    apart_.back()->load();
+    return *apart_.back();
+  }
+
+  std::vector<Device*> devices(const Plugin& plugin, const Visibility& visibility) {
+    std::vector<Device*> found;
+    if (plugin.hardware.empty()) return found;
+    std::vector<Part> parts =
+        arrange(plugin.info.kind, static_cast<int>(plugin.hardware.size()), visibility);
+    std::map<int, uint64_t> shared;
+    for (const Part& part : parts)
+      shared[part.physical] += std::min<uint64_t>(part.share, INT64_MAX / parts.size());
+    std::lock_guard lock(mutex_);
+    for (const Part& part : parts) {
+      Hardware& hardware = *plugin.hardware[part.physical];
+      auto index = static_cast<int>(found.size());
+      auto& device = devices_[{&hardware, index, part.share, shared[part.physical]}];
+      if (!device)
+        device = std::make_unique<Device>(hardware, index, part.share, shared[part.physical]);
+      found.push_back(device.get());
     }
     return found;
   }
@@ -112,10 +76,8 @@ class Registry {
   std::vector<Device*> open_devices() {
     std::lock_guard lock(mutex_);
     std::vector<Device*> found;
-    for (const auto& plugin : plugins_) {
-      for (const auto& device : plugin->devices) {
-        if (device->is_open()) found.push_back(device.get());
-      }
+    for (const auto& entry : devices_) {
+      if (entry.second->is_open()) found.push_back(entry.second.get());
     }
     return found;
   }
@@ -130,7 +92,7 @@ class Registry {
       end = std::min(path.find(':', begin), path.size());
       if (end > begin) scan_folder(path.substr(begin, end - begin));
     }
-    if (!kOwnFolder.empty()) scan_folder(kOwnFolder);
+    if (!own_folder().empty()) scan_folder(own_folder());
   }
 
   void scan_folder(const fs::path& folder) {
@@ -139,10 +101,8 @@ class Registry {
     fs::path whole = fs::canonical(folder, error);
     if (!error) {
       for (fs::directory_iterator it(whole, error), end; !error && it != end; it.increment(error)) {
-        std::string name = it->path().filename();
-        if (!name.starts_with(kPrefix) || !name.ends_with(kSuffix)) continue;
-        name.resize(name.size() - kSuffix.size());
-        files.emplace(name.substr(kPrefix.size()), it->path());
+        std::string kind = kind_of_file(it->path().filename().string());
+        if (!kind.empty()) files.emplace(kind, it->path());
       }
     }
     if (error) {
@@ -159,6 +119,9 @@ class Registry {
   std::mutex mutex_;
   std::optional<std::string> scanned_;
   std::vector<std::unique_ptr<Plugin>> plugins_;
+  std::vector<std::unique_ptr<Plugin>> apart_;
+  // The settings may arrange them anew until one is open. Those that drop out stay here, unused.
+  std::map<std::tuple<const Hardware*, int, uint64_t, uint64_t>, std::unique_ptr<Device>> devices_;
 };
 
 /// Never destroyed: engines may outlive static destructors.
@@ -170,30 +133,57 @@ Registry& registry() {
 std::string problems(std::string_view kind) {
   auto plugins = registry().plugins(kind);
   if (plugins.empty()) {
-    return fmt::format("no {}{}{} lies in {} or on plugin_path", kPrefix, kind.empty() ? "*" : kind,
-                       kSuffix, quote(kOwnFolder.string()));
+    return fmt::format("no {} lies in {} or on plugin_path",
+                       file_of_kind(kind.empty() ? "*" : kind), quote(own_folder().string()));
   }
   return join(plugins, "; ", [](const Plugin* plugin) {
-    if (!plugin->devices.empty()) {
-      return "the devices of that kind are " +
-             join(plugin->devices, ", ", [](const auto& device) { return device->text(); });
-    }
-    return fmt::format("{}: {}", quote(plugin->info.path), plugin->info.problem);
+    if (plugin->hardware.empty())
+      return fmt::format("{}: {}", quote(plugin->info.path), plugin->info.problem);
+    std::vector<Device*> devices = registry().devices(*plugin, read_visibility());
+    if (devices.empty()) return fmt::format("device_count hides {}", plugin->info.kind);
+    return "the devices of that kind are " +
+           join(devices, ", ", [](const Device* device) { return device->text(); });
   });
+}
+
+void add_libraries(const tempra_plugin& api, BackendInfo& info) {
+  auto emit = [](void* user, const tempra_library* library) {
+    auto text = [](const char* given) { return given != nullptr ? given : ""; };
+    static_cast<BackendInfo*>(user)->libraries.push_back(
+        {text(library->name), text(library->version), text(library->path), text(library->problem)});
+  };
+  if (api.list_libraries != nullptr) api.list_libraries(emit, &info);
 }
 
 }  // namespace
 
 std::vector<BackendInfo> list_backends() {
   std::vector<BackendInfo> all;
-  for (const Plugin* plugin : registry().plugins({})) all.push_back(plugin->info);
+  for (const Plugin* plugin : registry().plugins({})) {
+    BackendInfo& info = all.emplace_back(plugin->info);
+    add_libraries(plugin->api, info);
+    if (info.problem.empty() && registry().devices(*plugin, read_visibility()).empty()) {
+      info.problem = "device_count hides it";
+    }
+  }
   return all;
 }
 
 std::vector<Device*> list_devices(std::string_view kind) {
+  Visibility visibility = read_visibility();
   std::vector<Device*> all;
+  std::set<std::string> usable;
   for (const Plugin* plugin : registry().plugins(kind)) {
-    for (const auto& device : plugin->devices) all.push_back(device.get());
+    if (!plugin->hardware.empty()) usable.insert(plugin->info.kind);
+    for (Device* device : registry().devices(*plugin, visibility)) all.push_back(device);
+  }
+  for (const std::string& named : visibility.kinds()) {
+    if (usable.contains(named) || (!kind.empty() && named != kind)) continue;
+    try {
+      arrange(named, 0, visibility);
+    } catch (const Error& error) {
+      fail(error.code(), "{}: {}", error.what(), problems(named));
+    }
   }
   std::stable_sort(all.begin(), all.end(), [](const Device* a, const Device* b) {
     return a->info().rank > b->info().rank;
@@ -202,6 +192,20 @@ std::vector<Device*> list_devices(std::string_view kind) {
 }
 
 std::vector<Device*> open_devices() { return registry().open_devices(); }
+
+std::vector<Device*> devices_of(const fs::path& plugin) {
+  std::string kind = kind_of_file(plugin.filename().string());
+  if (kind.empty()) {
+    fail(ErrorCode::invalid_argument, "expected a plugin's file to be named {}, found {}",
+         file_of_kind("KIND"), quote(plugin.filename().string()));
+  }
+  registry().plugins(kind);
+  const Plugin& found = registry().plugin_at(
+      kind, fs::weakly_canonical(fs::absolute(plugin).parent_path()) / plugin.filename());
+  if (found.hardware.empty())
+    fail(ErrorCode::device, "{}: {}", quote(found.info.path), found.info.problem);
+  return registry().devices(found, {});
+}
 
 Device& find_device(const tempra::Device& id) {
   for (Device* device : list_devices(id.kind)) {
@@ -212,8 +216,21 @@ Device& find_device(const tempra::Device& id) {
 
 Device& best_device() {
   auto all = list_devices();
-  if (!all.empty() && all[0]->info().rank >= 0) return *all[0];
-  fail(ErrorCode::device, "no device can be the default; name one, or mend this: {}", problems({}));
+  if (all.empty() || all[0]->info().rank < 0) {
+    fail(ErrorCode::device, "no device can be the default; name one, or mend this: {}",
+         problems({}));
+  }
+  auto current = std::ranges::find_if(all, [&](const Device* device) {
+    return device->info().rank == all[0]->info().rank && device->present().current;
+  });
+  return current != all.end() ? **current : *all[0];
+}
+
+Device& host_device() {
+  for (const Plugin* plugin : registry().plugins("cpu")) {
+    if (!plugin->hardware.empty()) return *registry().devices(*plugin, {})[0];
+  }
+  fail(ErrorCode::device, "the CPU back end is needed, and cannot be used: {}", problems("cpu"));
 }
 
 }  // namespace tempra::device

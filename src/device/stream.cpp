@@ -1,14 +1,14 @@
 #include "device/stream.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/log.h"
+#include "base/settings.h"
+#include "device/host_layers.h"
+#include "device/registry.h"
 
 namespace tempra::device {
-namespace {
-
-constexpr int kUnsupported = static_cast<int>(ErrorCode::unsupported);
-
-}  // namespace
 
 void Event::wait() const {
   if (handle_) device_.check(device_.api().wait_event(handle_.get(), nullptr, nullptr));
@@ -21,7 +21,11 @@ double Event::microseconds_since(const Event& earlier) const {
 }
 
 Stream::Stream(Device& device, int threads, std::optional<void*> native)
-    : device_(device), handle_(nullptr, device.api().destroy_stream), end_(device) {
+    : device_(device),
+      threads_(threads),
+      borrowed_(native),
+      handle_(nullptr, device.api().destroy_stream),
+      end_(device) {
   tempra_stream* stream = nullptr;
   device.check(
       device.api().create_stream(device.handle(), native ? &*native : nullptr, threads, &stream));
@@ -44,6 +48,45 @@ void Stream::copy(tempra_buffer to, tempra_buffer from, uint64_t size) {
   transfer(to, from, size, TEMPRA_COPY_ON_DEVICE);
 }
 
+void Stream::fill(tempra_buffer to, uint64_t size, char byte) {
+  constexpr uint64_t kMostAtOnce = uint64_t{4} << 20;
+  std::string bytes(std::min(size, kMostAtOnce), byte);
+  try {
+    for (uint64_t at = 0; at < size; at += bytes.size()) {
+      upload({to.handle, to.offset + at}, bytes.data(),
+             std::min<uint64_t>(bytes.size(), size - at));
+    }
+    synchronize();
+  } catch (...) {
+    drain();
+    throw;
+  }
+}
+
+std::string Stream::read(tempra_buffer from, uint64_t size) {
+  std::string bytes(size, '\0');
+  try {
+    download(bytes.data(), from, size);
+    synchronize();
+  } catch (...) {
+    drain();
+    throw;
+  }
+  return bytes;
+}
+
+bool Stream::has_fault() {
+  uint32_t tag = device_.api().take_fault(handle());
+  uint32_t on_host = host_ ? host_->take_fault() : 0;
+  if (fault_ == 0) fault_ = tag != 0 ? tag : on_host;
+  return fault_ != 0;
+}
+
+Stream& Stream::on_host() {
+  if (!host_) host_ = std::make_unique<Stream>(host_device(), threads_);
+  return *host_;
+}
+
 void Stream::record(Event& event) {
   tempra_event* mark = event.handle_.release();
   int status = device_.api().record_event(handle(), &mark);
@@ -57,6 +100,9 @@ void Stream::follow(const Event& event) {
 
 void Stream::synchronize() {
   if (device_.is_synchronous()) return;
+  if (is_captured())
+    fail(ErrorCode::invalid_argument,
+         "this waits for the device, which a stream that is being captured cannot");
   record(end_);
   end_.wait();
 }
@@ -71,8 +117,8 @@ void Stream::drain() noexcept {
 
 std::optional<CapturedGraph> Stream::capture(const std::function<void()>& launches, int lanes) {
   const tempra_plugin& api = device_.api();
-  int status = device_.captures() ? api.begin_capture(handle(), lanes) : kUnsupported;
-  if (status == kUnsupported) return std::nullopt;
+  int status = device_.captures() ? api.begin_capture(handle(), lanes) : TEMPRA_UNSUPPORTED;
+  if (status == TEMPRA_UNSUPPORTED) return std::nullopt;
   device_.check(status);
   tempra_graph* graph = nullptr;
   try {
@@ -87,12 +133,16 @@ std::optional<CapturedGraph> Stream::capture(const std::function<void()>& launch
 
 bool Stream::launch(const CapturedGraph& graph) {
   int status = device_.api().launch_graph(graph.get(), handle());
-  if (status != kUnsupported) device_.check(status);
+  if (status != TEMPRA_UNSUPPORTED) device_.check(status);
   return status == 0;
 }
 
 Prepared::Prepared(const Kernel& kernel, Stream& stream, std::span<const int64_t> symbols)
     : device_(stream.device()), kernel_(kernel), handle_(nullptr, device_.api().unprepare) {
+  if (!kernel.runs_on().is_one_with(device_)) {
+    host_layer_ = std::make_shared<HostLayer>(kernel, stream, symbols);
+    return;
+  }
   tempra_prepared* prepared = nullptr;
   device_.check(device_.api().prepare(kernel.handle(), stream.handle(), symbols.data(), &prepared,
                                       &workspace_));
@@ -101,6 +151,12 @@ Prepared::Prepared(const Kernel& kernel, Stream& stream, std::span<const int64_t
 
 void Prepared::launch(const tempra_buffer* inputs, const tempra_buffer* outputs,
                       tempra_buffer workspace, const Kernel* previous, uint32_t tag) const {
+  if (host_layer_) return host_layer_->launch(inputs, outputs, tag);
+  if (previous != nullptr && previous->host_region() != nullptr) previous = nullptr;
+  static const config::Switch serializes("serialize_blas");
+  static std::mutex library;
+  std::unique_lock turn(library, std::defer_lock);
+  if (kernel_.calls_library() && serializes()) turn.lock();
   tempra_launch launch{sizeof launch,
                        inputs,
                        outputs,

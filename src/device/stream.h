@@ -39,18 +39,19 @@ class Stream {
   void download(void* to, tempra_buffer from, uint64_t size);
   void copy(tempra_buffer to, tempra_buffer from, uint64_t size);
 
+  // These two wait.
+  void fill(tempra_buffer to, uint64_t size, char byte);
+  std::string read(tempra_buffer from, uint64_t size);
+
   void record(Event& event);
   /// Later work comes after the mark that `event` holds now.
   void follow(const Event& event);
+  /// An error while the stream's owner captures it.
   void synchronize();
   /// As `synchronize`, for a path that is already failing and is about to free memory.
   void drain() noexcept;
   /// Whether work that is complete has met a bad index, which stays on record.
-  bool has_fault() {
-    uint32_t tag = device_.api().take_fault(handle());
-    if (fault_ == 0) fault_ = tag;
-    return fault_ != 0;
-  }
+  bool has_fault();
   uint32_t take_fault() { return has_fault() ? std::exchange(fault_, 0) : 0; }
 
   /// What `launches` starts, as a graph and without running it. Nothing, and `launches` is not
@@ -61,14 +62,27 @@ class Stream {
   /// False where a graph cannot be launched now, as when the stream's owner is capturing.
   bool launch(const CapturedGraph& graph);
 
+  /// Whether it is a caller's stream, which that caller is capturing.
+  bool is_captured() const {
+    return borrowed_ && device_.api().is_captured != nullptr &&
+           device_.api().is_captured(handle()) != 0;
+  }
+  /// Its companion on the CPU, for the layers that run there.
+  Stream& on_host();
+
  private:
   void transfer(tempra_buffer to, tempra_buffer from, uint64_t size, int kind);
 
   Device& device_;
+  const int threads_;
+  const bool borrowed_;
   Owned<tempra_stream> handle_;
+  std::unique_ptr<Stream> host_;
   Event end_;
   uint32_t fault_ = 0;
 };
+
+class HostLayer;
 
 /// A kernel at fixed sizes on one stream. Both must outlive it.
 class Prepared {
@@ -84,6 +98,7 @@ class Prepared {
   Device& device_;
   const Kernel& kernel_;
   Owned<tempra_prepared> handle_;
+  std::shared_ptr<const HostLayer> host_layer_;  // In place of the handle.
   uint64_t workspace_ = 0;
 };
 

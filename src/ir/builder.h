@@ -95,6 +95,8 @@ class Builder {
   ValueId normalize(ValueId x, double epsilon, bool center);
   ValueId attention(ValueId q, ValueId k, ValueId v, std::optional<ValueId> mask,
                     const AttentionOptions& options);
+  ValueId determinant(ValueId x) { return make(Op::determinant, {x}); }
+  ValueId inverse(ValueId x) { return make(Op::inverse, {x}); }
   /// Fails the run with `message` unless `zero` is 0; fails now if it never can be.
   void require(const Dim& zero, std::string message);
   /// Gives each element of `x` to a new symbol like `like`.
@@ -123,7 +125,8 @@ Graph with_symbols(const Graph& graph, const std::shared_ptr<Symbols>& symbols);
 std::vector<ValueId> inline_graph(Builder& builder, const Graph& body,
                                   const std::vector<ValueId>& arguments, const Rule& rule = {});
 
-/// Spells a composite in primitives, on `inputs`. Attention's result still has a softmax node.
+/// Spells a composite in primitives, on `inputs`. Attention's result still has a softmax node, and
+/// an elimination may have a loop.
 ValueId decompose(Builder& builder, const Node& composite, const std::vector<ValueId>& inputs);
 
 /// The permutation that undoes `perm`.

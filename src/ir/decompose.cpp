@@ -3,6 +3,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "ir/builder.h"
+#include "ir/elimination.h"
 
 namespace tempra::ir {
 namespace {
@@ -70,6 +71,8 @@ ValueId decompose(Builder& builder, const Node& composite, const std::vector<Val
     case Op::normalize:
       return builder.cast(normalize(builder, composite, widen(builder, inputs[0])), dtype);
     case Op::attention: return attention(builder, composite, inputs);
+    case Op::determinant: return spell_determinant(builder, inputs[0]);
+    case Op::inverse: return spell_inverse(builder, inputs[0]);
     default: fail(ErrorCode::internal, "{} is not a composite", composite.name());
   }
 }

@@ -43,6 +43,8 @@ class Inference {
       case Op::softmax:
       case Op::normalize: return {row_operator()};
       case Op::attention: return {attention()};
+      case Op::determinant: return {{matrices().dtype, {matrices().shape[0]}}};
+      case Op::inverse: return {matrices()};
       case Op::require: require(); return {};
       case Op::bind: bind(); return {};
       case Op::if_: branch(declared); return declared;
@@ -86,6 +88,13 @@ class Inference {
   const Type& only() const {
     operands(1);
     return in(0);
+  }
+
+  const Type& matrices() const {
+    const Type& x = only();
+    expect(is_float(x.dtype) && !is_half(x.dtype) && x.rank() == 3 && x.shape[1] == x.shape[2],
+           "a batch of square matrices of float32 or float64");
+    return x;
   }
 
   size_t axis(int rank) const {

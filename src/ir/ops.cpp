@@ -6,10 +6,11 @@ namespace tempra::ir {
 namespace {
 
 constexpr std::string_view kOps[] = {
-    "constant",    "dims",      "iota",    "map",    "reshape",  "transpose", "broadcast",
-    "slice",       "pad",       "concat",  "gather", "scatter",  "reduce",    "window_reduce",
-    "prefix_scan", "matmul",    "conv",    "sort",   "suppress", "resample",  "softmax",
-    "normalize",   "attention", "require", "bind",   "if",       "while",     "call"};
+    "constant",  "dims",          "iota",        "map",       "reshape",   "transpose",
+    "broadcast", "slice",         "pad",         "concat",    "gather",    "scatter",
+    "reduce",    "window_reduce", "prefix_scan", "matmul",    "conv",      "sort",
+    "suppress",  "resample",      "softmax",     "normalize", "attention", "determinant",
+    "inverse",   "require",       "bind",        "if",        "while",     "call"};
 static_assert(std::size(kOps) == static_cast<size_t>(Op::call) + 1);
 
 constexpr std::string_view kReductions[] = {"none", "sum", "mean",   "product",
@@ -50,7 +51,7 @@ bool is_view(Op op) {
   return op == Op::reshape || op == Op::transpose || op == Op::broadcast || op == Op::slice;
 }
 
-bool is_composite(Op op) { return op == Op::softmax || op == Op::normalize || op == Op::attention; }
+bool is_composite(Op op) { return op >= Op::softmax && op <= Op::inverse; }
 
 bool is_host(Op op) {
   return op == Op::require || op == Op::bind || op == Op::if_ || op == Op::while_ || op == Op::call;

@@ -74,6 +74,9 @@ enum class Op : uint8_t {
   /// type, or bool where false stands for -inf, and broadcasts to [b, h, m, n]. `causal` hides key
   /// j from query i where j > i + n - m. A row of nothing but -inf gives 0 with `guard`, else NaN.
   attention,
+  /// (x [b, n, n] of float32 or float64) -> [b]. These two eliminate with row pivots.
+  determinant,
+  inverse,  ///< (x, the same) All NaN for a matrix that has none.
 
   // Host operators. Back ends never see these.
   /// () values [e], message: an error unless e is 0. It has no result.

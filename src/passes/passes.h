@@ -15,8 +15,8 @@ using Trace = std::function<void(std::string_view pass, const ir::Graph& graph)>
 ir::Graph simplify(const ir::Graph& graph, const Trace& trace = {});
 
 /// Computes in `dtype`, a float type. Inputs and outputs keep their types, and what a 16-bit type
-/// cannot hold stays in float32.
-ir::Graph set_precision(const ir::Graph& graph, DType dtype);
+/// cannot hold stays in float32. With `boost`, so does all but the operands of products.
+ir::Graph set_precision(const ir::Graph& graph, DType dtype, bool boost = false);
 
 /// Computes products of small integers as float32 products, exactly. It must be the last pass:
 /// another could narrow those products, or fold a scale into their weights.

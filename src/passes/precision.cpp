@@ -91,8 +91,9 @@ std::vector<bool> find_decisive(const Graph& graph, bool is_loop_body) {
 
 class Converter {
  public:
-  Converter(const Graph& source, DType dtype, bool is_loop_body = false)
+  Converter(const Graph& source, DType dtype, bool boost, bool is_loop_body = false)
       : source_(source),
+        boost_(boost),
         narrow_(dtype),
         wide_(is_half(dtype) ? DType::float32 : dtype),
         builder_(source.symbols),
@@ -164,7 +165,10 @@ class Converter {
                          [&](ValueId input) { return is_real(input) && needs_[input] == need; });
     };
     if (any(Need::huge)) return {wide_, bounds(node) ? Need::narrow : Need::huge};
-    if (decisive_[node.output()]) return {wide_, Need::wide};
+    bool multiplies = node.op == Op::matmul || node.op == Op::conv || node.op == Op::attention;
+    bool eliminates = node.op == Op::determinant || node.op == Op::inverse;
+    if (decisive_[node.output()] || eliminates || (boost_ && !multiplies))
+      return {wide_, Need::wide};
     if (node.is(Opcode::cast)) {
       ValueId from = node.inputs[0];
       // A model that widens a 16-bit value itself has its reasons.
@@ -173,10 +177,10 @@ class Converter {
       if (!is_real(node.output())) return {any(Need::narrow) ? narrow_ : wide_, Need::narrow};
       if (is_half(source_.dtype(node.output()))) return {narrow_, Need::narrow};
     }
-    if (node.op == Op::matmul || node.op == Op::conv || node.op == Op::attention) {
+    if (multiplies) {
       // Positions times frequencies is an outer product. Real products are what narrow is for.
       bool outer = node.op == Op::matmul && source_.shape(node.inputs[0]).back() == 1;
-      if (!outer || any(Need::narrow)) return {narrow_, Need::narrow};
+      if (!outer || any(Need::narrow)) return {narrow_, boost_ ? Need::wide : Need::narrow};
     }
     if (may_overflow(node) || any(Need::fine)) return {wide_, Need::wide};
     if (!any(Need::wide)) {
@@ -221,6 +225,7 @@ class Converter {
                          : builder_.copy(source_, node, inputs)[0];
     needs_[output] = choice.result;
     bool narrows = is_real(output) && choice.result == Need::narrow;
+    if (boost_ && is_real(output)) result = builder_.cast(result, wide_);
     mapped_[output] = narrows ? builder_.cast(result, narrow_) : result;
   }
 
@@ -254,7 +259,7 @@ class Converter {
                             std::vector<bool>& huge_outputs) const {
     bool loops = node.op == Op::while_;
     std::vector<bool> huge = huge_inputs;
-    auto result = std::make_shared<const Graph>(Converter(body, narrow_, loops).run(&huge));
+    auto result = std::make_shared<const Graph>(Converter(body, narrow_, boost_, loops).run(&huge));
     bool again = false;
     for (size_t i = 0; i < huge_outputs.size(); ++i) {
       bool carried = loops && static_cast<int64_t>(i) < node.integer("carried");
@@ -266,6 +271,7 @@ class Converter {
   }
 
   const Graph& source_;
+  bool boost_;
   DType narrow_;
   DType wide_;
   reference::FoldingBuilder builder_;
@@ -276,12 +282,12 @@ class Converter {
 
 }  // namespace
 
-ir::Graph set_precision(const ir::Graph& graph, DType dtype) {
+ir::Graph set_precision(const ir::Graph& graph, DType dtype, bool boost) {
   if (!is_float(dtype)) {
     fail(ErrorCode::invalid_argument, "expected a float type as the precision, found {}",
          dtype_name(dtype));
   }
-  return Converter(graph, dtype).run();
+  return Converter(graph, dtype, boost).run();
 }
 
 }  // namespace tempra::passes

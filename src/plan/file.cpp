@@ -98,7 +98,7 @@ class Encoder {
     auto tactic = text(kernel.tactic);
     auto code = text(kernel.code);
     return stored::CreateKernel(out_, region, tactic, kernel.tactic_flags, code,
-                                text(kernel.precision), candidates);
+                                text(kernel.precision), candidates, kernel.on_host);
   }
 
   Offset<stored::Value> encode(const Value& value) {
@@ -169,7 +169,9 @@ class Encoder {
     auto constraints = text(plan.constraints);
     return stored::CreatePlan(out_, kind, plan.target.device.index, name, architecture, libraries,
                               kernels, points, work, plan.weight_bytes, plan.arena_bytes,
-                              constraints, text(plan.record));
+                              constraints, text(plan.record), plan.target.compute_units,
+                              plan.target.portable,
+                              plan.buffer_bytes ? static_cast<int64_t>(*plan.buffer_bytes) : -1);
   }
 
   flatbuffers::FlatBufferBuilder out_;
@@ -199,8 +201,9 @@ DType dtype_of(int number) {
 }
 
 Kernel decode(const stored::Kernel& in) {
-  Kernel kernel{in.region()->str(), in.tactic()->str(), in.tactic_flags(), in.code()->str(),
-                in.precision()->str()};
+  Kernel kernel{in.region()->str(), in.tactic()->str(),    in.tactic_flags(),
+                in.code()->str(),   in.precision()->str(), {},
+                in.on_host()};
   for (const auto* item : *in.candidates()) {
     auto time = item->time_us() >= 0 ? std::optional(item->time_us()) : std::nullopt;
     kernel.candidates.push_back(
@@ -258,7 +261,10 @@ Plan decode(const stored::Plan& in, const ir::Symbols& symbols) {
   Plan plan{{{Device::parse(in.kind()->str()).kind, in.index()},
              in.name()->str(),
              in.architecture()->str(),
-             in.libraries()->str()}};
+             in.libraries()->str(),
+             in.compute_units(),
+             in.portable()}};
+  if (in.buffer_bytes() >= 0) plan.buffer_bytes = in.buffer_bytes();
   plan.work = decode(in.work(), symbols);
   plan.weight_bytes = in.weight_bytes();
   plan.arena_bytes = in.arena_bytes();

@@ -31,6 +31,24 @@ Json describe(const std::vector<TensorInfo>& tensors) {
   return all;
 }
 
+/// What a layer that runs on the host has copied in each run, at the sizes that it was tuned at.
+Json describe_copies(const Step& step, const Plan& plan, const Device& device) {
+  Json all = Json::array();
+  auto add = [&](ValueId value, const std::string& from, const std::string& to) {
+    const ir::Type& type = plan.values[value].type;
+    all.push_back({{"from", from},
+                   {"to", to},
+                   {"bytes", type.size().evaluate(plan.points[0].symbols.typical()) *
+                                 dtype_size(type.dtype)}});
+  };
+  for (ValueId input : step.inputs) {
+    if (step.kind == Step::Kind::call || plan.values[input].weight < 0)
+      add(input, device.id(), "cpu");
+  }
+  for (ValueId output : step.outputs) add(output, "cpu", device.id());
+  return all;
+}
+
 Json describe(const Step& layer, const Plan& plan, const Device& device) {
   const Kernel& kernel = plan.kernels[layer.kernel];
   Json candidates = Json::array();
@@ -41,9 +59,12 @@ Json describe(const Step& layer, const Plan& plan, const Device& device) {
          {"workspace", candidate.workspace},
          {"rejected", candidate.rejected.empty() ? Json() : Json(candidate.rejected)}});
   }
-  return {{"name", layer.name},      {"nodes", layer.nodes},
-          {"device", device.id()},   {"precision", kernel.precision},
-          {"tactic", kernel.tactic}, {"candidates", std::move(candidates)}};
+  return {{"name", layer.name},
+          {"nodes", layer.nodes},
+          {"device", kernel.on_host ? "cpu" : device.id()},
+          {"precision", kernel.precision},
+          {"tactic", kernel.tactic},
+          {"candidates", std::move(candidates)}};
 }
 
 /// A call has one way to run, which nothing times.
@@ -127,19 +148,28 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
                  {"points", describe_points(model, plan)},
                  {"plans", Json::array()},
                  {"layers", Json::array()}};
+  if (auto total = plan.total_bytes()) {
+    report["memory"].update({{"buffers", *plan.buffer_bytes}, {"total", *total}});
+  }
   for (const auto& other : plans) {
     const Fingerprint& target = other->target;
     report["plans"].push_back({{"kind", target.device.kind},
                                {"name", target.name},
                                {"architecture", target.architecture},
                                {"libraries", target.libraries},
+                               {"id", target.device.id()},
+                               {"compute_units", target.compute_units},
+                               {"hardware_compatible", target.portable},
                                {"constraints", describe_constraints(*other)}});
   }
   for (int block = 0; block < plan.end_block(0); ++block) {
     for (const Step& step : plan.blocks[block].steps) {
-      if (step.kind == Step::Kind::launch) report["layers"].push_back(describe(step, plan, device));
-      if (step.kind == Step::Kind::call)
-        report["layers"].push_back(describe_call(step, plan, device));
+      bool calls = step.kind == Step::Kind::call;
+      if (!calls && step.kind != Step::Kind::launch) continue;
+      Json layer = calls ? describe_call(step, plan, device) : describe(step, plan, device);
+      bool on_host = calls ? step.on_host : plan.kernels[step.kernel].on_host;
+      if (on_host && !device.is_host()) layer["copies"] = describe_copies(step, plan, device);
+      report["layers"].push_back(std::move(layer));
     }
   }
   // JSON holds only Unicode, so other bytes in a name become U+FFFD.

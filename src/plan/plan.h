@@ -25,6 +25,9 @@ struct Fingerprint {
   std::string name;
   std::string architecture;
   std::string libraries;
+  int compute_units = 0;
+  bool portable =
+      false;  ///< Its code runs on a family of architectures, which `architecture` names.
 
   bool same_hardware(const Fingerprint& other) const {
     return device.kind == other.device.kind && architecture == other.architecture;
@@ -50,6 +53,7 @@ struct Kernel {
   std::string code;
   std::string precision;
   std::vector<Candidate> candidates;
+  bool on_host = false;  ///< The device does not claim it, so it runs on the CPU between copies.
 };
 
 /// A dense array in the device's memory. One that is always empty needs no step to make it.
@@ -114,10 +118,16 @@ struct Plan {
   Dim work;                   ///< Of one run, from the inputs' sizes. It chooses among the points.
   uint64_t weight_bytes = 0;  ///< As packed on the device.
   uint64_t arena_bytes = 0;   ///< At the largest sizes, or the typical where they have no range.
+  /// The most that a context holds beside its arena; absent where sizes have no bound.
+  std::optional<uint64_t> buffer_bytes;
   // The builder's own notes, in JSON. A run needs neither.
   std::string constraints;  ///< Which tactics were allowed.
   std::string record;       ///< The times of all regions that were considered, and the choices.
 
+  /// The most that the engine and one context ever hold, if there is such a figure.
+  std::optional<uint64_t> total_bytes() const {
+    return buffer_bytes ? std::optional(weight_bytes + arena_bytes + *buffer_bytes) : std::nullopt;
+  }
   /// The value whose memory this one lies in.
   ValueId root(ValueId value) const {
     return values[value].shares < 0 ? value : values[value].shares;

@@ -197,6 +197,8 @@ Tensor evaluate_node(const Node& node, const std::vector<Tensor>& inputs, const 
     case Op::softmax: softmax(call); break;
     case Op::normalize: normalize(call); break;
     case Op::attention: attention(call); break;
+    case Op::determinant: determinant(call); break;
+    case Op::inverse: inverse(call); break;
     default: fail(ErrorCode::internal, "{} cannot run apart from its graph", node.name());
   }
   return result;

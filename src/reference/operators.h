@@ -50,5 +50,7 @@ void conv(const Call& call);
 void softmax(const Call& call);
 void normalize(const Call& call);
 void attention(const Call& call);
+void determinant(const Call& call);
+void inverse(const Call& call);
 
 }  // namespace tempra::reference

@@ -1,4 +1,2 @@
-tempra_module(runtime
-  SOURCES arena.cpp callee.cpp context.cpp copier.cpp engine.cpp executor.cpp lanes.cpp pipeline.cpp
-          program.cpp request.cpp segment.cpp weights.cpp worker.cpp
-  USES plan device calls)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+tempra_module(runtime SOURCES ${sources} USES plan device calls LIBRARIES nlohmann_json::nlohmann_json)

@@ -9,24 +9,6 @@
 #include "runtime/executor.h"
 
 namespace tempra::runtime {
-namespace {
-
-void run_on_stream(const calls::Custom& custom, const std::vector<Tensor>& inputs,
-                   const std::vector<Tensor>& outputs, device::Stream& stream) {
-  std::exception_ptr failure;  // It cannot pass through the plugin.
-  auto run = [&](void* native) {
-    try {
-      custom.run(inputs, outputs, native);
-    } catch (...) {
-      failure = std::current_exception();
-    }
-  };
-  auto body = [](void* user, void* native) { (*static_cast<decltype(run)*>(user))(native); };
-  stream.device().check(stream.device().api().lend_stream(stream.handle(), body, &run));
-  if (failure) std::rethrow_exception(failure);
-}
-
-}  // namespace
 
 Callee::Callee(const plan::Step& step, const device::Device& device) {
   calls::Settings settings = calls::decode(step.settings);
@@ -34,11 +16,48 @@ Callee::Callee(const plan::Step& step, const device::Device& device) {
     built_in = calls::make_built_in(step.callee, step.version, settings);
     return;
   }
-  if (!step.on_host && (device.info().flags & TEMPRA_DEVICE_ADDRESSES) == 0) {
-    fail(ErrorCode::unsupported, "{} has no addresses to give to the custom operator {}",
-         device.text(), quote(step.callee));
+  if (!step.on_host && (!device.has_addresses() || device.api().lend_stream == nullptr)) {
+    fail(ErrorCode::unsupported,
+         "{} has no addresses or no stream to give to the custom operator {}", device.text(),
+         quote(step.callee));
   }
   custom.emplace(step.callee, step.version, step.on_host ? "cpu" : device.id().kind, settings);
+}
+
+void Executor::run_on_stream(const calls::Custom& custom, const std::vector<Tensor>& inputs,
+                             const std::vector<Tensor>& outputs) {
+  device::Device& device = engine_.device();
+  std::exception_ptr failure;  // It cannot pass through the plugin, or the operator.
+  auto attempt = [&](const auto& work) {
+    try {
+      work();
+    } catch (...) {
+      if (!failure) failure = std::current_exception();
+    }
+  };
+  auto reserve = [&](uint64_t size, tempra_buffer* memory) {
+    attempt(
+        [&] { *memory = lent_.emplace_back(frame_.allocate(size, "libraries' workspace")).at(); });
+    return failure ? TEMPRA_OUT_OF_MEMORY : TEMPRA_OK;
+  };
+  auto find_handle = [&](const char* name) {
+    void* handle = nullptr;
+    attempt([&] {
+      if (device.api().lend_handle == nullptr)
+        fail(ErrorCode::unsupported, "{} has no handles to lend", device.text());
+      auto forward = [](void* user, uint64_t size, tempra_buffer* memory) -> int {
+        return (*static_cast<decltype(reserve)*>(user))(size, memory);
+      };
+      device.check(device.api().lend_handle(stream().handle(), name, forward, &reserve, &handle));
+    });
+    return handle;
+  };
+  auto run = [&](void* native) {
+    attempt([&] { custom.run(inputs, outputs, native, find_handle); });
+  };
+  auto body = [](void* user, void* native) { (*static_cast<decltype(run)*>(user))(native); };
+  device.check(device.api().lend_stream(stream().handle(), body, &run));
+  if (failure) std::rethrow_exception(failure);
 }
 
 void Executor::time_call(const plan::Step& step, Sizes& sizes) {
@@ -82,7 +101,7 @@ void Executor::run_call(const plan::Step& step, Sizes& sizes) {
       frame_.own(step.outputs[i], sizes.bytes(wanted));
       if (callee.custom) outputs.push_back(operand(step.outputs[i]));
     }
-    if (callee.custom && !on_host) return run_on_stream(*callee.custom, inputs, outputs, stream());
+    if (callee.custom && !on_host) return run_on_stream(*callee.custom, inputs, outputs);
     if (callee.custom) callee.custom->run(inputs, outputs, nullptr);
     for (size_t i = 0; i < outputs.size() && (copies || callee.built_in); ++i) {
       stream().upload(frame_.place(step.outputs[i]), outputs[i].data(), outputs[i].byte_size());

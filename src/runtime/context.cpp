@@ -8,8 +8,12 @@
 
 namespace tempra::runtime {
 
-Context::Context(std::shared_ptr<const Engine> engine, std::optional<void*> stream)
-    : engine_(std::move(engine)), own_stream_(!stream), executor_(*engine_, stream) {
+Context::Context(std::shared_ptr<const Engine> engine, const ContextOptions& options)
+    : engine_(std::move(engine)),
+      own_stream_(!options.stream),
+      life_(tracking::Kind::contexts, 0,
+            [&] { return "a context of " + engine_->account()->name; }),
+      executor_(*engine_, options) {
   executor_.reserve();
 }
 
@@ -67,7 +71,11 @@ void Context::run_and_wait(Request& request, const Interceptor& interceptor,
 }
 
 TensorMap Context::run(const TensorMap& inputs, const Observer& observer) {
-  Request request = make_request(*engine_, inputs, nullptr);
+  if (executor_.stream().is_captured()) {
+    fail(ErrorCode::invalid_argument,
+         "the stream is being captured, so a run cannot wait for it; use enqueue");
+  }
+  Request request = make_request(*engine_, inputs, nullptr, callers_stream());
   if (last_job_.valid()) last_job_.wait();
   Interceptor observe;
   if (observer) {
@@ -92,7 +100,7 @@ TensorMap Context::run(const TensorMap& inputs, const Observer& observer) {
 }
 
 Context::Ticket Context::enqueue(const TensorMap& inputs, const TensorMap& outputs) {
-  Request request = make_request(*engine_, inputs, &outputs);
+  Request request = make_request(*engine_, inputs, &outputs, callers_stream());
   // The pipeline takes what would hold the caller up. Work on the caller's own stream cannot go
   // there: it must come before whatever the caller puts on that stream next.
   bool blocks = own_stream_ && (request.has_host_tensors || engine_->program().has_host_steps());
@@ -109,6 +117,10 @@ Context::Ticket Context::enqueue(const TensorMap& inputs, const TensorMap& outpu
   last_job_ = {};
 
   std::lock_guard lock(mutex_);
+  if (executor_.stream().is_captured()) {
+    executor_.start(request, {}, true);
+    return {};
+  }
   try {
     executor_.start(request);
   } catch (...) {
@@ -129,6 +141,7 @@ Context::Ticket Context::enqueue(const TensorMap& inputs, const TensorMap& outpu
 
 void Context::wait(const Ticket& ticket) {
   if (ticket.job.valid()) return std::shared_future(ticket.job).get();
+  if (!ticket.event) return;
   ticket.event->wait();
   std::lock_guard lock(mutex_);
   note_faults(ticket.number);
@@ -137,6 +150,13 @@ void Context::wait(const Ticket& ticket) {
       fail_on_index(fault.tag, fault.first == fault.last);
     }
   }
+}
+
+void Context::trim() {
+  pipeline_.reset();
+  std::lock_guard lock(mutex_);
+  if (last_event_) last_event_->wait();
+  executor_.release();
 }
 
 std::vector<LayerTime> Context::profile(const TensorMap& inputs) {

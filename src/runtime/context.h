@@ -17,15 +17,14 @@ using Observer = std::function<void(const plan::Step& layer, const ir::Ints& sym
 /// One caller's runs, in order. Any thread may `wait`; all else serves one thread at a time.
 class Context {
  public:
-  /// An enqueued run: in the pipeline, or else on the stream.
+  /// An enqueued run: in the pipeline, or on the stream, or with neither in the caller's capture.
   struct Ticket {
     std::shared_future<void> job;
     std::shared_ptr<device::Event> event;
     uint64_t number = 0;
   };
 
-  explicit Context(std::shared_ptr<const Engine> engine,
-                   std::optional<void*> stream = std::nullopt);
+  explicit Context(std::shared_ptr<const Engine> engine, const ContextOptions& options = {});
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
@@ -34,6 +33,8 @@ class Context {
   Ticket enqueue(const TensorMap& inputs, const TensorMap& outputs);
   void wait(const Ticket& ticket);
   std::vector<LayerTime> profile(const TensorMap& inputs);
+  /// Waits for its runs, and lets go of its memory.
+  void trim();
 
  private:
   /// A bad index, met in one of these runs: the device does not say which.
@@ -45,11 +46,13 @@ class Context {
 
   void run_and_wait(Request& request, const Interceptor& interceptor,
                     const device::Event* ready = nullptr);
+  device::Stream* callers_stream() { return own_stream_ ? nullptr : &executor_.stream(); }
   void note_faults(uint64_t complete);
   [[noreturn]] void fail_on_index(uint32_t tag, bool certain) const;
 
   std::shared_ptr<const Engine> engine_;
   const bool own_stream_;
+  const tracking::Life life_;
 
   std::mutex mutex_;  // Guards the next six.
   Executor executor_;

@@ -14,8 +14,11 @@ const plan::Plan& validated(const plan::Model& model, const plan::Plan& plan) {
 
 }  // namespace
 
-plan::Fingerprint fingerprint(const device::Device& device) {
-  return {device.id(), device.info().name, device.info().architecture, device.info().libraries};
+plan::Fingerprint fingerprint(const device::Device& device, bool portable) {
+  const tempra_device_info& info = device.info();
+  portable = portable && *info.family != '\0';
+  return {device.id(),    info.name,          portable ? info.family : info.architecture,
+          info.libraries, info.compute_units, portable};
 }
 
 Engine::Engine(std::shared_ptr<const plan::Plan> plan, std::shared_ptr<WeightStore> store,
@@ -43,10 +46,11 @@ void Engine::load_kernels() {
   kernels_.resize(twins.size());
   run_in_parallel(missing.size(), config::build_threads(), [&](size_t job) {
     const plan::Kernel& kernel = plan_->kernels[missing[job]];
-    tempra_region region = device::describe_region(kernel.region, model().region_flags, threads_);
+    uint32_t flags = model().region_flags | (plan_->target.portable ? TEMPRA_REGION_PORTABLE : 0);
+    tempra_region region = device::describe_region(kernel.region, flags, threads_);
     try {
-      kernels_[missing[job]] =
-          std::make_shared<device::Kernel>(device(), region, kernel.tactic, kernel.code);
+      kernels_[missing[job]] = std::make_shared<device::Kernel>(device(), region, kernel.tactic,
+                                                                kernel.code, kernel.tactic_flags);
     } catch (const Error& error) {
       fail(error.code(), "{} cannot load the tactic {}: {}", device().text(), quote(kernel.tactic),
            error.what());
@@ -70,8 +74,12 @@ void Engine::load_weights() {
       all.emplace_back(layer, i);
     }
   }
+  std::vector<WeightStore::Form> forms;
+  for (const auto& entry : readers) forms.push_back(entry.first);
+  store_->expect(forms);
   run_in_parallel(jobs.size(), config::build_threads(), [&](size_t job) {
     auto [first, input] = jobs[job]->front();
+    tracking::InLayer in_layer(program_.layers[first]->name);
     WeightStore::Resident weight =
         store_->packed(plan_->weights_of(*program_.layers[first]), kernel(first), input);
     for (auto [layer, i] : *jobs[job]) weights_[layer][i] = weight;

@@ -11,7 +11,8 @@
 
 namespace tempra::runtime {
 
-plan::Fingerprint fingerprint(const device::Device& device);
+/// With `portable`, as one of its family.
+plan::Fingerprint fingerprint(const device::Device& device, bool portable = false);
 
 /// A plan with its kernels and weights on a device. It never changes, so threads share it.
 class Engine {

@@ -18,25 +18,26 @@ constexpr int64_t kTripsBetweenChecks = 16384;
               step.nodes.empty() ? "" : step.nodes[0]);
 }
 
-void check_one_graph(const Engine& engine) {
-  if (config::text("graph_mode") != "whole" || !engine.device().captures()) return;
+/// `demand` is why the run must be one graph.
+void check_one_graph(const Engine& engine, std::string_view demand) {
   for (const std::vector<Stage>& stages : engine.program().blocks) {
-    if (stages[0].host) fail_at(*stages[0].host, "graph_mode is whole, but this needs the host");
+    if (stages[0].host)
+      fail_at(*stages[0].host, fmt::format("{}, but this needs the host", demand));
   }
   for (const plan::Step* layer : engine.program().layers) {
     const plan::Step& step = *layer;
     const plan::Kernel& kernel = engine.plan().kernels[step.kernel];
     if ((kernel.tactic_flags & TEMPRA_TACTIC_CAPTURABLE) != 0) continue;
-    fail_at(step, fmt::format("graph_mode is whole, but this layer's tactic {} cannot be captured",
+    fail_at(step, fmt::format("{}, but this layer's tactic {} cannot be captured", demand,
                               quote(kernel.tactic)));
   }
 }
 
 }  // namespace
 
-Executor::Executor(const Engine& engine, std::optional<void*> native)
-    : engine_(engine), plan_(engine.plan()), frame_(engine, native) {
-  check_one_graph(engine);
+Executor::Executor(const Engine& engine, const ContextOptions& options)
+    : engine_(engine), plan_(engine.plan()), frame_(engine, options), monitor_(frame_) {
+  if (frame_.graph_mode == "whole") check_one_graph(engine, "graph_mode is whole");
   for (const Segment& segment : engine.program().segments) segments_.emplace_back(frame_, segment);
 }
 
@@ -68,7 +69,15 @@ uint64_t Executor::arena_at(int point, const ir::Ints& symbols) {
 void Executor::reserve() {
   if (config::text("allocator") == "plain") return;
   reserved_ = largest_arena(true);
-  frame_.grow(frame_.arena, *reserved_, "arena");
+  frame_.grow_arena(*reserved_);
+}
+
+void Executor::release() {
+  if (frame_.was_captured) return;
+  for (SegmentRunner& segment : segments_) segment.forget();
+  frame_.recent.clear();
+  loops_.clear();
+  frame_.release();
 }
 
 // Only the highest point was planned for all of its profile. Sizes of other proportions than a
@@ -84,7 +93,19 @@ int Executor::choose_point(const Request& request) {
   });
 }
 
-void Executor::start(Request& request, const Interceptor& interceptor) {
+void Executor::start(Request& request, const Interceptor& given_interceptor, bool captured) {
+  frame_.captured = captured;
+  if (captured) {
+    constexpr std::string_view kDemand = "the stream is being captured";
+    check_one_graph(engine_, kDemand);
+    if (request.has_host_tensors || request.has_moved_inputs) {
+      fail(ErrorCode::invalid_argument, "{}, so all tensors must be on {}", kDemand,
+           engine_.device().id().id());
+    }
+    frame_.was_captured = true;
+  }
+  const Interceptor& interceptor =
+      given_interceptor || captured ? given_interceptor : monitor_.interceptor();
   try {
     frame_.growing = false;
     point_ = choose_point(request);
@@ -99,6 +120,7 @@ void Executor::start(Request& request, const Interceptor& interceptor) {
       check_output_shape(engine_, i, request.outputs[i], request.sizes);
     }
     deliver_outputs(request);
+    if (request.has_moved_inputs) stream().synchronize();
   } catch (...) {
     stream().drain();
     throw;
@@ -109,7 +131,8 @@ void Executor::start(Request& request, const Interceptor& interceptor) {
 std::optional<tempra_buffer> Executor::in_place(const Tensor& tensor) {
   device::Device& device = engine_.device();
   bool host = tensor.device().is_host();
-  if (tensor.size() == 0 || (host && !device.shares_host_memory())) return std::nullopt;
+  if (tensor.size() == 0 || (host && !device.shares_host_memory() && !is_mapped(device, tensor)))
+    return std::nullopt;
   tempra_buffer place = device.locate(tensor);
   bool addressed = place.handle == tensor.data();
   if (addressed && device.info().alignment > 64 &&
@@ -120,10 +143,8 @@ std::optional<tempra_buffer> Executor::in_place(const Tensor& tensor) {
 }
 
 Tensor Executor::make_output(const Request& request, size_t index) {
-  const ir::Type& wanted = type(main().outputs[index]);
-  ir::Ints shape = request.sizes.shape(wanted);
-  if (!request.has_device_inputs) return {wanted.dtype, std::move(shape)};
-  return engine_.device().make_tensor(wanted.dtype, std::move(shape));
+  ValueId value = main().outputs[index];
+  return frame_.make_output(value, request.sizes.shape(type(value)), request.has_device_inputs);
 }
 
 void Executor::bind_outputs(Request& request) {

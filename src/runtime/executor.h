@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "runtime/monitor.h"
 #include "runtime/segment.h"
 
 namespace tempra::runtime {
@@ -12,7 +13,7 @@ namespace tempra::runtime {
 /// where a host step needs a value, or memory must grow. Its owner waits before destroying it.
 class Executor {
  public:
-  explicit Executor(const Engine& engine, std::optional<void*> native = std::nullopt);
+  explicit Executor(const Engine& engine, const ContextOptions& options = {});
 
   device::Stream& stream() { return frame_.stream; }
 
@@ -22,9 +23,12 @@ class Executor {
   uint64_t arena_at(int point, const ir::Ints& symbols);
   /// Allocates the arena that sizes with ranges need, so that no run within them has to.
   void reserve();
+  /// Lets go of its memory, unless a caller has captured a run. No work may be in flight.
+  void release();
 
   /// Starts the run, and makes its outputs if it has none. After a failure no work is in flight.
-  void start(Request& request, const Interceptor& interceptor = {});
+  /// `captured` says that the stream's owner is capturing it.
+  void start(Request& request, const Interceptor& interceptor = {}, bool captured = false);
   /// Until it is set again, each call step waits for the device, and gives this its microseconds.
   void time_calls(std::function<void(const plan::Step&, double)> note) {
     note_call_ = std::move(note);
@@ -63,6 +67,8 @@ class Executor {
   void run_loop(const plan::Step& step, Sizes& sizes, const Interceptor& interceptor);
   void time_call(const plan::Step& step, Sizes& sizes);
   void run_call(const plan::Step& step, Sizes& sizes);
+  void run_on_stream(const calls::Custom& custom, const std::vector<Tensor>& inputs,
+                     const std::vector<Tensor>& outputs);
   void append_row(device::Allocation& memory, Passed& rows, const Passed& row, int64_t expected,
                   const plan::Step& step);
   bool is_true(ValueId condition, const Sizes& sizes);
@@ -72,7 +78,9 @@ class Executor {
 
   const Engine& engine_;
   const plan::Plan& plan_;
+  std::vector<device::Allocation> lent_;  // What the stream's library handles work in.
   Frame frame_;
+  Monitor monitor_;
   std::deque<SegmentRunner> segments_;
   std::optional<uint64_t> reserved_;
   int point_ = 0;

@@ -9,7 +9,6 @@
 namespace tempra::runtime {
 namespace {
 
-constexpr size_t kCarriers = 3;  // One for each phase.
 /// A smaller array is copied on the kernels' stream, where it costs less than a second wait would.
 constexpr uint64_t kLeastStaged = uint64_t{128} << 10;
 /// The device idles while the next run's thread wakes, so that thread stays awake for this long.
@@ -61,9 +60,9 @@ Pipeline::Pipeline(const Engine& engine, Compute compute)
 Pipeline::~Pipeline() { finished_.wait_for(posted_); }
 
 bool Pipeline::is_staged(const Tensor& tensor) const {
-  const device::Device& device = engine_.device();
+  device::Device& device = engine_.device();
   return tensor.device().is_host() && tensor.byte_size() >= kLeastStaged &&
-         !device.shares_host_memory() && !device.is_synchronous();
+         !device.shares_host_memory() && !device.is_synchronous() && !is_mapped(device, tensor);
 }
 
 /// The first that is idle, so that lone runs keep to one set of buffers and one graph.

@@ -18,6 +18,9 @@ namespace tempra::runtime {
 /// run goes alone, and then needs no more than it would outside the pipeline.
 class Pipeline {
  public:
+  /// The most runs in flight that have buffers on the device: one for each phase.
+  static constexpr size_t kCarriers = 3;
+
   /// Runs a request to its end, on a stream that first follows `ready` if that is not null.
   using Compute = std::function<void(Request& request, const device::Event* ready)>;
 

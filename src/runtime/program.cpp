@@ -177,6 +177,12 @@ Program::Program(const plan::Model& model, const plan::Plan& plan) {
   }
   profiles = rank_profiles(symbols, input_symbols, plan);
   buffers = share_buffers(plan, uses);
+  makers.resize(plan.values.size());
+  for (const plan::Block& block : plan.blocks) {
+    for (const plan::Step& step : block.steps) {
+      for (ValueId output : step.outputs) makers[output] = &step;
+    }
+  }
 }
 
 }  // namespace tempra::runtime

@@ -64,6 +64,7 @@ struct Program {
   std::vector<int> input_symbols;
   /// For each value, its buffer when it needs one of its own. Points share them.
   std::vector<int> buffers;
+  std::vector<const plan::Step*> makers;  ///< For each value, the step that makes it, or null.
 };
 
 }  // namespace tempra::runtime

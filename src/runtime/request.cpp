@@ -4,14 +4,41 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "device/registry.h"
+#include "device/transfer.h"
 
 namespace tempra::runtime {
 namespace {
 
+/// For a tensor that is on another logical device. Only an input, given `moving`, may be copied.
+Tensor bring(const Tensor& tensor, const device::Device& device, const std::string& what,
+             const std::function<void()>& moving) {
+  if (can_reach(device, tensor.device())) {
+    return Tensor::view(tensor.data(), tensor.dtype(), tensor.shape(), device.id(),
+                        std::make_shared<Tensor>(tensor));
+  }
+  if (!moving || !config::is_on("multi_device_safe")) {
+    fail(ErrorCode::invalid_argument,
+         "{}: expected a tensor on the host or on {}, found one on {}{}", what, device.id().id(),
+         tensor.device().id(), moving ? "; move it, or turn multi_device_safe on" : "");
+  }
+  static std::once_flag warned;
+  std::call_once(warned, [&] {
+    log_line(Severity::warning,
+             "{} is on {}, so it is moved to {} in each run; so are others like it", what,
+             tensor.device().id(), device.id().id());
+  });
+  moving();
+  return device::copy_array(tensor, device.id());
+}
+
 /// The tensors in the order of `names`, each with the right dtype and in reach of the device.
 std::vector<Tensor> collect(const Engine& engine, const TensorMap& given, std::string_view role,
                             const std::vector<std::string>& names,
-                            const std::vector<ir::ValueId>& values) {
+                            const std::vector<ir::ValueId>& values,
+                            const std::function<void()>& moving = {}) {
   auto all_names = [&] { return names.empty() ? "none" : join(names, ", ", quote); };
   bool complete = std::all_of(names.begin(), names.end(),
                               [&](const std::string& name) { return given.contains(name); });
@@ -30,7 +57,7 @@ std::vector<Tensor> collect(const Engine& engine, const TensorMap& given, std::s
       fail(ErrorCode::invalid_argument, "{0} {1} is missing; the model's {0}s are {2}", role,
            quote(names[i]), all_names());
     }
-    const Tensor& tensor = tensors.emplace_back(found->second);
+    Tensor& tensor = tensors.emplace_back(found->second);
     auto refuse = [&](std::string_view expected, std::string_view what) {
       fail(ErrorCode::invalid_argument, "{} {}: expected {}, found {}", role, quote(names[i]),
            expected, what);
@@ -41,8 +68,7 @@ std::vector<Tensor> collect(const Engine& engine, const TensorMap& given, std::s
     DType dtype = engine.model().graph.dtype(values[i]);
     if (tensor.dtype() != dtype) refuse(dtype_name(dtype), dtype_name(tensor.dtype()));
     if (!tensor.device().is_host() && tensor.device() != engine.device().id()) {
-      refuse(fmt::format("a tensor on the host or on {}", engine.device().id().id()),
-             "one on " + tensor.device().id());
+      tensor = bring(tensor, engine.device(), fmt::format("{} {}", role, quote(names[i])), moving);
     }
     auto address = reinterpret_cast<uintptr_t>(tensor.data());
     if (tensor.size() > 0 && (address == 0 || address % dtype_size(dtype) != 0)) {
@@ -165,6 +191,21 @@ void Sizes::forget_since(size_t mark) {
   }
 }
 
+bool can_reach(const device::Device& device, const Device& other) {
+  if (other.is_host()) return device.shares_host_memory();
+  if (other == device.id()) return true;
+  if (other.kind != device.id().kind) return false;
+  return std::ranges::any_of(device::list_devices(other.kind), [&](const device::Device* each) {
+    return each->id() == other && each->is_one_with(device);
+  });
+}
+
+bool is_mapped(device::Device& device, const Tensor& tensor) {
+  static const config::Switch maps("cuda_mapped_io");
+  return (device.info().flags & TEMPRA_DEVICE_MAPS_PINNED) != 0 && maps() && tensor.size() > 0 &&
+         device.is_pinned(tensor.data(), tensor.byte_size());
+}
+
 bool overlap(const device::Device& device, const Tensor& a, const Tensor& b) {
   // A tensor on a device with no addresses is a token, whose neighbours mean nothing.
   bool addressed = a.device().is_host() || (device.info().flags & TEMPRA_DEVICE_ADDRESSES) != 0;
@@ -184,10 +225,15 @@ void check_output_shape(const Engine& engine, size_t index, const Tensor& given,
        quote(graph.output_names[index]), shape_text(shape), shape_text(given.shape()));
 }
 
-Request make_request(const Engine& engine, const TensorMap& inputs, const TensorMap* outputs) {
+Request make_request(const Engine& engine, const TensorMap& inputs, const TensorMap* outputs,
+                     device::Stream* callers) {
   const ir::Graph& graph = engine.model().graph;
-  Request request{
-      Sizes(*graph.symbols), collect(engine, inputs, "input", graph.input_names, graph.inputs), {}};
+  Request request{Sizes(*graph.symbols)};
+  request.inputs =
+      collect(engine, inputs, "input", graph.input_names, graph.inputs, [&request, callers] {
+        request.has_moved_inputs = true;
+        if (callers != nullptr) callers->synchronize();
+      });
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
     const Tensor& input = request.inputs[i];
     const Shape& shape = graph.shape(graph.inputs[i]);

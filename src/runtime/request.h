@@ -46,15 +46,23 @@ struct Request {
   std::vector<Tensor> outputs;  ///< The caller's, or empty for the run to make them.
   bool has_host_tensors = false;
   bool has_device_inputs = false;
+  bool has_moved_inputs = false;     ///< From other devices, into copies that only this holds.
   const Profile* profile = nullptr;  ///< The narrowest that holds the sizes.
 };
 
-/// `outputs` is null where the run is to make them.
-Request make_request(const Engine& engine, const TensorMap& inputs, const TensorMap* outputs);
+/// `outputs` is null where the run is to make them. The work on `callers`, if that is given, ends
+/// before any input is moved between devices.
+Request make_request(const Engine& engine, const TensorMap& inputs, const TensorMap* outputs,
+                     device::Stream* callers = nullptr);
 
 /// Fails unless the caller's output tensor has the shape of the result.
 void check_output_shape(const Engine& engine, size_t index, const Tensor& given,
                         const Sizes& sizes);
+
+/// Whether the device's kernels can use memory that is on `other`, as that is the same hardware.
+bool can_reach(const device::Device& device, const Device& other);
+/// Whether kernels use this tensor where it lies on the host, by `cuda_mapped_io`.
+bool is_mapped(device::Device& device, const Tensor& tensor);
 
 /// For tensors on the host or on this device.
 bool overlap(const device::Device& device, const Tensor& a, const Tensor& b);

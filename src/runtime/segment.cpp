@@ -11,15 +11,6 @@ namespace {
 
 constexpr size_t kMostReplays = 16;
 
-/// How many sets of sizes a context remembers, counting each once for each segment.
-size_t most_states(const Program& program) {
-  constexpr size_t kLeast = 1024;
-  constexpr size_t kForEachSegment = 64;
-  size_t segments = program.entries[0].end_segment;
-  return config::text("allocator") == "plain" ? segments
-                                              : std::max(kLeast, kForEachSegment * segments);
-}
-
 template <typename Body>
 void for_layer(const plan::Step& layer, Body body) {
   try {
@@ -39,45 +30,13 @@ std::optional<double> tuned_time(const plan::Kernel& kernel) {
 
 }  // namespace
 
-Frame::Frame(const Engine& engine, std::optional<void*> native)
-    : engine(engine),
-      stream(engine.device(), engine.threads(), native),
-      bound(engine.plan().values.size()),
-      most_recent(most_states(engine.program())),
-      buffers_(bound.size()),
-      nothing_(allocate(0, "buffers")) {
-  places_.assign(bound.size(), nothing_.at());
-  for (const auto& [value, weight] : engine.plain_weights()) places_[value] = weight->at();
-}
-
-device::Allocation Frame::allocate(uint64_t size, std::string_view purpose) const {
-  return engine.device().allocator().allocate(size, engine.account(), purpose);
-}
-
-void Frame::grow(device::Allocation& memory, uint64_t size, std::string_view purpose) {
-  if (size <= memory.size()) return;
-  if (memory.size() > 0) stream.synchronize();
-  memory = {};
-  try {
-    memory = allocate(growing ? size + size / 2 : size, purpose);
-  } catch (const Error& error) {
-    if (!growing || error.code() != ErrorCode::out_of_memory) throw;
-    memory = allocate(size, purpose);
-  }
-}
-
-tempra_buffer Frame::own(ValueId value, uint64_t size) {
-  device::Allocation& buffer = buffers_[engine.program().buffers[value]];
-  grow(buffer, size, "buffers");
-  return places_[value] = size == 0 ? nothing_.at() : buffer.at();
-}
-
 SegmentRunner::SegmentRunner(Frame& frame, const Segment& segment)
     : frame_(frame),
       segment_(segment),
-      graph_mode_(frame.engine.device().captures() ? config::text("graph_mode") : "off"),
+      graph_mode_(frame.graph_mode),
       plain_(config::text("allocator") == "plain"),
-      most_lanes_(static_cast<int>(config::integer("stream_limit"))) {}
+      most_lanes_(static_cast<int>(config::integer("stream_limit"))),
+      most_events_(config::integer("event_limit")) {}
 
 uint64_t SegmentRunner::planned_arena() {
   const plan::Point& point = frame_.engine.plan().points[segment_.point];
@@ -110,19 +69,24 @@ SegmentRunner::State* SegmentRunner::find_state(const ir::Ints& symbols) {
   for (int id : segment_.symbols) key_.push_back(symbols[id]);
   auto found = states_.find(key_);
   if (found == states_.end()) return nullptr;
-  frame_.recent.splice(frame_.recent.begin(), frame_.recent, found->second.place);
+  if (auto place = found->second.place)
+    frame_.recent.splice(frame_.recent.begin(), frame_.recent, *place);
   return &found->second;
 }
 
 SegmentRunner::State& SegmentRunner::state_at(const ir::Ints& symbols) {
   if (State* state = find_state(symbols)) return *state;
-  if (frame_.recent.size() >= frame_.most_recent) {
+  if (frame_.recent.size() >= frame_.most_recent && !frame_.captured) {
     frame_.stream.synchronize();
     frame_.recent.back().first->states_.erase(frame_.recent.back().second);
     frame_.recent.pop_back();
   }
   State& state = states_.emplace(key_, make_state(symbols)).first->second;
   state.place = frame_.recent.emplace(frame_.recent.begin(), this, key_);
+  state.life = {tracking::Kind::shape_cache, 0, [&] {
+                  return fmt::format("the sizes ({}) of {}", join(key_, ", "),
+                                     frame_.engine.account()->name);
+                }};
   return state;
 }
 
@@ -222,9 +186,16 @@ void SegmentRunner::plan_lanes(const State& state, Batch& batch) const {
     for (ValueId output : layer.outputs) makers[output] = static_cast<int>(tasks.size());
     tasks.push_back(std::move(task));
   }
-  std::vector<Placement> placements = place_on_lanes(tasks, most_lanes_);
-  for (const Placement& each : placements) batch.lanes = std::max(batch.lanes, each.lane + 1);
-  if (batch.lanes > 1) batch.placements = std::move(placements);
+  for (int most = most_lanes_; most > 1; --most) {
+    std::vector<Placement> placements = place_on_lanes(tasks, most);
+    int lanes = std::ranges::max(placements, {}, &Placement::lane).lane + 1;
+    if (lanes == 1) return;
+    // Each lane also has an event of its own, for the graph's start and end.
+    if (lanes + std::ranges::count(placements, true, &Placement::awaited) > most_events_) continue;
+    batch.lanes = lanes;
+    batch.placements = std::move(placements);
+    return;
+  }
 }
 
 /// What a launch touches is needed for as long as later ones may run beside it.
@@ -363,13 +334,17 @@ SegmentRunner::Replay* SegmentRunner::find_replay(State& state) {
     if (!replays.back().graphs.empty()) frame_.stream.synchronize();
     replays.pop_back();
   }
-  replays.push_front({addresses_, {}});
+  replays.push_front({addresses_});
   return nullptr;
 }
 
 void SegmentRunner::run(const Sizes& sizes, const Interceptor& interceptor) {
   State& state = state_for(sizes);
-  if (!plain_) frame_.grow(frame_.arena, state.arena.total, "arena");
+  if (frame_.captured && state.place) frame_.recent.erase(*std::exchange(state.place, {}));
+  if (!plain_) frame_.grow_arena(state.arena.total);
+  for (size_t i = 0; tracking::is_on(tracking::Kind::operations) && i < state.calls.size(); ++i) {
+    tracking::count_operation(frame_.engine.program().layers[state.calls[i].layer]->name);
+  }
   for (size_t i = 0; i < segment_.results.size(); ++i) {
     if (!frame_.bound[segment_.results[i]]) frame_.own(segment_.results[i], state.result_sizes[i]);
   }
@@ -387,13 +362,19 @@ void SegmentRunner::run(const Sizes& sizes, const Interceptor& interceptor) {
     return;
   }
 
-  Replay* replay = graph_mode_ == "off" ? nullptr : find_replay(state);
+  Replay* replay = graph_mode_ == "off" || frame_.captured ? nullptr : find_replay(state);
   if (replay != nullptr) replay->graphs.resize(state.batches.size());
   bool placed = false;
   for (size_t i = 0; i < state.batches.size(); ++i) {
     if (replay != nullptr && state.batches[i].capturable) {
       auto& graph = replay->graphs[i];
-      if (!graph) graph = capture(state, state.batches[i]);
+      if (!graph && (graph = capture(state, state.batches[i]))) {
+        replay->lives.emplace_back(tracking::Kind::plan_cache, 0, [&] {
+          return fmt::format("a graph of {} layers of {}",
+                             state.batches[i].end - state.batches[i].begin,
+                             frame_.engine.account()->name);
+        });
+      }
       if (graph && frame_.stream.launch(*graph)) continue;
     }
     if (!std::exchange(placed, true)) place_temporaries(state);

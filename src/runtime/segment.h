@@ -6,44 +6,11 @@
 #include <optional>
 #include <vector>
 
-#include "device/stream.h"
-#include "runtime/engine.h"
+#include "runtime/frame.h"
 #include "runtime/lanes.h"
 #include "runtime/request.h"
 
 namespace tempra::runtime {
-
-class SegmentRunner;
-
-/// One context's stream, and where each value lies.
-class Frame {
- public:
-  Frame(const Engine& engine, std::optional<void*> native);
-
-  /// Makes `memory` hold `size` bytes, and loses what it held if it must grow.
-  void grow(device::Allocation& memory, uint64_t size, std::string_view purpose);
-  device::Allocation allocate(uint64_t size, std::string_view purpose) const;
-  /// Puts a root value in a buffer of its own.
-  tempra_buffer own(ValueId value, uint64_t size);
-  tempra_buffer& place(ValueId value) { return places_[engine.plan().root(value)]; }
-
-  const Engine& engine;
-  device::Stream stream;
-  device::Allocation arena;
-  /// The values whose place is a tensor of the caller's, for this run.
-  std::vector<bool> bound;
-  /// Whether a loop is under way, where what grows is likely to grow again and gets room to spare.
-  bool growing = false;
-  /// The sizes that each segment has a state for, the latest first. Points share one bound on it.
-  using Recent = std::list<std::pair<SegmentRunner*, ir::Ints>>;
-  Recent recent;
-  size_t most_recent;
-
- private:
-  std::vector<tempra_buffer> places_;
-  std::vector<device::Allocation> buffers_;
-  device::Allocation nothing_;  // Where empty values lie.
-};
 
 /// Stands in for a layer's launch, and calls `launch` as often as it likes.
 using Interceptor = std::function<void(int layer, const Sizes& sizes,
@@ -62,6 +29,8 @@ class SegmentRunner {
   /// Fails unless the model takes these sizes.
   void check(const Sizes& sizes) { state_for(sizes); }
   void run(const Sizes& sizes, const Interceptor& interceptor);
+  /// Drops all that it has worked out. The frame's `recent` must be cleared with it.
+  void forget() { states_.clear(); }
 
  private:
   struct Call {
@@ -80,6 +49,7 @@ class SegmentRunner {
   struct Replay {
     std::vector<tempra_buffer> addresses;
     std::vector<std::optional<device::CapturedGraph>> graphs;  // One for each batch.
+    std::vector<tracking::Life> lives = {};
   };
   struct State {
     std::map<std::pair<int, ir::Ints>, device::Prepared> prepared;
@@ -90,7 +60,8 @@ class SegmentRunner {
     std::vector<device::Allocation> separate;  // In place of the arena, for the plain allocator.
     std::list<Replay> replays;                 // The latest first.
     bool checked = false;
-    Frame::Recent::iterator place;
+    std::optional<Frame::Recent::iterator> place;  // None once a caller has captured it.
+    tracking::Life life;
   };
 
   State* find_state(const ir::Ints& symbols);
@@ -111,9 +82,10 @@ class SegmentRunner {
 
   Frame& frame_;
   const Segment& segment_;
-  const std::string graph_mode_;
+  const std::string& graph_mode_;
   const bool plain_;
   const int most_lanes_;
+  const int64_t most_events_;
   std::map<ir::Ints, State> states_;
   std::optional<ArenaPlan> largest_;
   // Kept so that a run allocates nothing.

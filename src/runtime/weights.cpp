@@ -1,8 +1,10 @@
 #include "runtime/weights.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "base/error.h"
+#include "device/registry.h"
 
 namespace tempra::runtime {
 
@@ -13,8 +15,11 @@ WeightStore::WeightStore(std::shared_ptr<const plan::Model> model, device::Devic
 WeightStore::Form WeightStore::form(std::span<const int> weights, const device::Kernel& kernel,
                                     size_t input) const {
   device::Packing packing = kernel.packing(input);
-  if (packing.size == 0) return plain_form(weights[input]);
-  Form form{weights[input], packing.size, std::move(packing.name)};
+  Form form = plain_form(weights[input]);
+  form.on_host = kernel.host_region() != nullptr;
+  if (packing.size == 0) return form;
+  form.bytes = packing.size;
+  form.packing = std::move(packing.name);
   for (uint64_t rest = packing.reads; rest != 0; rest &= rest - 1) {
     auto other = static_cast<size_t>(std::countr_zero(rest));
     if (other >= weights.size() || weights[other] < 0) {
@@ -40,6 +45,20 @@ WeightStore::Resident WeightStore::packed(std::span<const int> weights,
     }
     kernel.pack(input, from.data(), to);
   });
+}
+
+bool WeightStore::is_borrowed(const Form& form, const device::Device& home) const {
+  auto start = reinterpret_cast<uintptr_t>(model_->weights[form.weight].tensor.data());
+  return home.shares_host_memory() && form.is_plain() && start != 0 && home.aligned(start) == start;
+}
+
+void WeightStore::expect(const std::vector<Form>& forms) {
+  uint64_t bytes = 0;
+  for (std::lock_guard lock(mutex_); const Form& form : forms) {
+    if (form.on_host || is_borrowed(form, device()) || !resident_[form].expired()) continue;
+    bytes += device().aligned(std::max<uint64_t>(form.bytes, 1));
+  }
+  device().allocator().expect(bytes);
 }
 
 void WeightStore::retain(uint64_t bytes) {
@@ -82,17 +101,18 @@ WeightStore::Resident WeightStore::find(const Form& form, const Pack& pack) {
 
 WeightStore::Resident WeightStore::place(const Form& form, const Pack& pack) {
   const Tensor& tensor = model_->weights[form.weight].tensor;
-  device::Allocator& allocator = device().allocator();
-  bool host = device().shares_host_memory();
-  auto start = reinterpret_cast<uintptr_t>(tensor.data());
-  if (host && !pack && start != 0 && device().aligned(start) == start) {
+  device::Device& home = form.on_host ? device::host_device() : device();
+  device::Allocator& allocator = home.allocator();
+  bool host = home.shares_host_memory();
+  if (is_borrowed(form, home)) {
     return std::make_shared<device::Allocation>(
         allocator.borrow(tensor.data(), form.bytes, account_, "weights"));
   }
   auto memory =
       std::make_shared<device::Allocation>(allocator.allocate(form.bytes, account_, "weights"));
-  if (host && pack) {
-    pack(static_cast<char*>(memory->at().handle) + memory->at().offset);
+  if (host) {
+    char* to = static_cast<char*>(memory->at().handle) + memory->at().offset;
+    pack ? pack(to) : void(std::copy_n(tensor.data<char>(), form.bytes, to));
   } else {
     Tensor source = pack ? Tensor(DType::uint8, {static_cast<int64_t>(form.bytes)}) : tensor;
     if (pack) pack(source.data());

@@ -28,6 +28,7 @@ class WeightStore {
     std::vector<int> others;                ///< The other weights that went into it.
     const device::Kernel* owner = nullptr;  ///< Of a private packing, with its input.
     size_t input = 0;
+    bool on_host = false;  ///< For a layer that runs there.
 
     bool is_plain() const { return packing.empty() && owner == nullptr; }
     auto operator<=>(const Form&) const = default;
@@ -44,6 +45,8 @@ class WeightStore {
   /// The form in which `kernel` wants this input. `weights` has each input's weight, or -1.
   Form form(std::span<const int> weights, const device::Kernel& kernel, size_t input) const;
 
+  /// Has the device make room for those of these forms that it will have to hold.
+  void expect(const std::vector<Form>& forms);
   Resident plain(int weight) { return find(plain_form(weight), {}); }
   /// In its `form`. Whoever holds the result must hold the kernel too.
   Resident packed(std::span<const int> weights, const device::Kernel& kernel, size_t input);
@@ -58,6 +61,8 @@ class WeightStore {
 
   Resident find(const Form& form, const Pack& pack);
   void note_use(const Form& form, const Resident& resident);
+  /// Whether the host uses the form where the model has it.
+  bool is_borrowed(const Form& form, const device::Device& home) const;
   Resident place(const Form& form, const Pack& pack);
 
   std::shared_ptr<const plan::Model> model_;

@@ -1,9 +1,11 @@
 #include "sdk/backend.h"
 
+#include <cstring>
 #include <mutex>
 #include <new>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "ir/binary.h"
 
 namespace tempra::sdk {
@@ -58,7 +60,7 @@ std::string_view text(tempra_bytes bytes) {
 
 Region read(const tempra_region* region) {
   return {ir::from_binary(text(region->graph)), (region->flags & TEMPRA_REGION_TF32) != 0,
-          region->threads};
+          region->threads, (region->flags & TEMPRA_REGION_PORTABLE) != 0};
 }
 
 struct LoadedKernel {
@@ -92,9 +94,12 @@ void add_devices(tempra_plugin& table) {
   table.device_info = [](int32_t index, tempra_device_info* info) {
     return guarded([&] {
       const DeviceDescription& d = devices().at(index);
-      *info = {sizeof *info,        d.name.c_str(), d.vendor.c_str(), d.architecture.c_str(),
-               d.libraries.c_str(), d.flags,        d.rank,           d.compute_units,
-               d.numa_node,         d.max_layers,   d.alignment,      d.memory_total};
+      tempra_device_info all{
+          info->struct_size,   d.name.c_str(), d.vendor.c_str(), d.architecture.c_str(),
+          d.libraries.c_str(), d.flags,        d.rank,           d.compute_units,
+          d.numa_node,         d.max_layers,   d.alignment,      d.memory_total,
+          d.pitch_alignment,   d.uuid.c_str(), d.pci_id.c_str(), d.family.c_str()};
+      std::memcpy(info, &all, std::min(info->struct_size, sizeof all));
     });
   };
   table.open_device = [](int32_t index, tempra_device** device, uint64_t* memory_free) {
@@ -109,6 +114,51 @@ void add_devices(tempra_plugin& table) {
   };
   table.release = [](tempra_device* device, void* handle) {
     guarded([&] { get(device).release(handle); });
+  };
+}
+
+void add_diagnosis(tempra_plugin& table) {
+  table.list_libraries = [](void (*emit)(void*, const tempra_library*), void* user) {
+    guarded([&] {
+      for (const LibraryDescription& d : state().backend->describe_libraries()) {
+        tempra_library entry{sizeof entry, d.name.c_str(), d.version.c_str(), d.path.c_str(),
+                             d.problem.c_str()};
+        emit(user, &entry);
+      }
+    });
+  };
+  table.current_device = [] {
+    int32_t index = -1;
+    guarded([&] { index = state().backend->current_device(); });
+    return index;
+  };
+  table.memory_free = [](int32_t index, uint64_t* bytes) {
+    return guarded([&] {
+      std::optional<uint64_t> free = state().backend->memory_free(index);
+      if (!free) fail(ErrorCode::unsupported, "the device does not tell its free memory");
+      *bytes = *free;
+    });
+  };
+  table.configure = [](tempra_device* device, void (*emit)(void*, const char*, uint64_t),
+                       void* user) {
+    return guarded([&] {
+      for (const auto& [name, value] : get(device).configure()) emit(user, name.c_str(), value);
+    });
+  };
+  table.mark_range = [](tempra_stream* stream, const char* name) { get(stream).mark_range(name); };
+}
+
+void add_managed_memory(tempra_plugin& table) {
+  table.allocate_managed = [](tempra_device* device, uint64_t size, uint64_t prefetch,
+                              void** handle) {
+    return guarded([&] { *handle = get(device).allocate_managed(size, prefetch); });
+  };
+}
+
+void add_peers(tempra_plugin& table) {
+  table.copy_peer = [](tempra_stream* stream, tempra_buffer to, tempra_device* source,
+                       tempra_buffer from, uint64_t size) {
+    return guarded([&] { get(stream).copy_peer(to, get(source), from, size); });
   };
 }
 
@@ -165,6 +215,26 @@ void add_streams(tempra_plugin& table) {
       if (get(stream).lend(body, user)) return;
       fail(ErrorCode::unsupported, "the device has no stream that a custom operator can use");
     });
+  };
+  table.lend_handle = [](tempra_stream* stream, const char* name,
+                         int (*reserve)(void*, uint64_t, tempra_buffer*), void* user,
+                         void** handle) {
+    return guarded([&] {
+      *handle = get(stream).lend_handle(name, [&](uint64_t size) {
+        tempra_buffer memory{};
+        if (reserve(user, size, &memory) != 0)
+          fail(ErrorCode::out_of_memory, "there is no room for a handle's memory");
+        return memory;
+      });
+      if (*handle == nullptr)
+        fail(ErrorCode::unsupported, "the device has no handle {}", quote(name));
+    });
+  };
+  table.is_captured = [](tempra_stream* stream) {
+    return static_cast<int>(get(stream).is_captured());
+  };
+  table.note_arena = [](tempra_stream* stream, tempra_buffer arena, uint64_t size) {
+    return guarded([&] { get(stream).note_arena(arena, size); });
   };
 }
 
@@ -254,6 +324,16 @@ std::string setting(const char* name) {
 
 bool setting_is_on(const char* name) { return setting(name) != "0"; }
 
+std::optional<int64_t> setting_number(const char* name) {
+  std::string value = setting(name);
+  return value.empty() ? std::nullopt : std::optional<int64_t>(std::stoll(value));
+}
+
+void dump(const std::string& name, std::string_view text) {
+  std::filesystem::path folder = setting("dump");
+  if (!folder.empty()) write_scratch_file(folder / name, text);
+}
+
 int Region::input_index(ir::ValueId value) const {
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
     if (graph.inputs[i] == value) return static_cast<int>(i);
@@ -278,6 +358,9 @@ const tempra_plugin* make_plugin(const tempra_host* host, const char* kind,
   add_devices(plugin.table);
   add_streams(plugin.table);
   add_kernels(plugin.table);
+  add_diagnosis(plugin.table);
+  if (plugin.backend->manages()) add_managed_memory(plugin.table);
+  if (plugin.backend->has_peers()) add_peers(plugin.table);
   if (plugin.backend->captures()) add_capture(plugin.table);
   if (plugin.backend->pins()) add_pinning(plugin.table);
   return &plugin.table;

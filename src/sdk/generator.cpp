@@ -181,6 +181,9 @@ std::vector<GeneratedTactic> generated_tactics(const Region& region) {
   const LoopProgram& program = lowered.programs[0];
   std::vector<Schedule> list;
   if (!is_heavy(region, lowered.anchor, program)) list = schedules(region, lowered.anchor, program);
+  std::erase_if(list, [&](const Schedule& schedule) {
+    return (schedule.parts > 1 ? Schedule::kPartThreads : schedule.team) > region.most_threads;
+  });
   Schedule plain;
   plain.along_fold = lowered.anchor != nullptr && keeps_rows(*lowered.anchor);
   list.push_back(plain);

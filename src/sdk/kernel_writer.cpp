@@ -33,7 +33,8 @@ class KernelWriter {
         folded_(find_loops(program, true)),
         printer_(region, program, vector_loop(program, schedule.along_fold), schedule.lanes),
         anchor_(program.anchor),
-        threads_(block_size(region)),
+        threads_(std::min(block_size(region), region.most_threads)),
+        most_blocks_(dialect == Dialect::cuda ? region.most_blocks : 0),
         teams_(threads_ / schedule.team) {
     if (anchor_ != kNoRegister) {
       term_ = program.instructions[anchor_].operands[0];
@@ -76,6 +77,15 @@ class KernelWriter {
     std::string& text = source.text = printer_.prelude(dialect_);
     text += fmt::format("KERNEL({}) run({}) {{\n{}{}", threads_, parameters + printer_.parameters(),
                         printer_.bindings(), shared_);
+    if (most_blocks_ > 0) {
+      // Each block then takes the work of several in turn.
+      text += fmt::format(
+          "#undef BLOCK_ID\n#define BLOCK_ID block\n"
+          "for (i64 block = blockIdx.x; block < {}; block += gridDim.x) {{ [&] {{\n",
+          source.blocks.text());
+      body += "}(); BARRIER(); }\n";
+      source.blocks = min(source.blocks, most_blocks_);
+    }
     text += fmt::format(
         "const int thread = THREAD_ID, member = thread {0} {2}, team = thread {1} {2};\n"
         "const idx part = (idx)BLOCK_ID % ({5}), wanted = (idx)BLOCK_ID / ({5}) * {3} + team;\n"
@@ -443,6 +453,7 @@ class KernelWriter {
   Printer printer_;
   Register anchor_;
   int threads_;
+  int64_t most_blocks_;
   int teams_;
   Register term_ = kNoRegister;
   DType dtype_ = DType::float32;

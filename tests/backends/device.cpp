@@ -11,6 +11,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/settings.h"
 
 namespace tempra::test {
 namespace {
@@ -34,13 +35,12 @@ const char* setting(const char* name) {
   for (char c : std::string_view(name)) variable += static_cast<char>(std::toupper(c));
   if (const char* value = std::getenv(variable.c_str())) return value;
   static const TemporaryFolder cache;
-  static const std::map<std::string, std::string> defaults = {
-      {"allow_helpers", "1"},
-      {"blas_fallback", "0"},
-      {"cache_dir", cache.path},
-      {"dump", ""},
-      {"kernel_cache_limit", "1073741824"},
-      {"max_threads", std::to_string(kThreads)}};
+  static const std::map<std::string, std::string> defaults = [] {
+    std::map<std::string, std::string> all = {{"cache_dir", cache.path},
+                                              {"max_threads", std::to_string(kThreads)}};
+    for (const SettingInfo& each : config::list()) all.emplace(each.name, each.value);
+    return all;
+  }();
   auto found = defaults.find(name);
   return found == defaults.end() ? nullptr : found->second.c_str();
 }

@@ -190,7 +190,7 @@ TEST_F(Points, TheirOwnWeightsStayWithinABound) {
   std::vector<builder::LoadedPlan> plans;
   for (int64_t rows : {8, 32, 2, 16}) {
     builder::Planner planner(*model, 0, {{{"rows", 1, rows, 32}}}, regions, tuner);
-    tuner.tune(planner.draft());
+    tuner.tune(planner.draft(true));
     planner.lay_out();
     planner.join();
     plans.push_back(planner.finish());
@@ -223,10 +223,10 @@ TEST_F(Points, AStoreRetainsTheLatestWeightsUntilMemoryRunsOut) {
   store.retain(2048);
   for (int weight : {0, 1, 0, 2, 0, 2}) store.plain(weight);
   EXPECT_EQ(fake.counts.uploads, 3);
-  EXPECT_EQ(account->held, 2048u);
+  EXPECT_EQ(account->statistics().in_use, 2048u);
   account->limit = 2048;
   store.plain(1);
-  EXPECT_EQ(account->held, 0u);
+  EXPECT_EQ(account->statistics().in_use, 0u);
 }
 
 TEST_F(Points, OneWithNoTacticIsLeftOut) {

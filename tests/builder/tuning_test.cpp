@@ -89,7 +89,7 @@ TEST_F(Tuning, CloseCallsAreSettledInTheWholeGraph) {
 TEST_F(Tuning, AFixedTacticIsClamped) {
   config::set("log_level", "error");
   offer({{"a", 1}, {"b", 2}, {"c", 3, kFallback}});
-  config::set("fixed_tactic", "1");
+  effect_of("fixed_tactic", "1");
   EXPECT_EQ(winner(), "b");
   EXPECT_EQ(fake.counts.compiles, 1);
   config::set("fixed_tactic", "50");
@@ -192,7 +192,7 @@ TEST_F(Tuning, OnlyTf32AllowsTf32) {
 }
 
 TEST_F(Tuning, DumpsTheIr) {
-  config::set("dump", (folder / "new").string());
+  effect_of("dump", (folder / "new").string());
   builder::make_plan(builder::optimize(ir::parse_text(kTwo), "fp16"), find("fake:0"), options);
   EXPECT_THAT(read_file(folder / "new" / "00-import.ir"), HasSubstr("softmax"));
   EXPECT_THAT(read_file(folder / "new" / "layers.ir"),

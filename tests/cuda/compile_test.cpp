@@ -62,6 +62,10 @@ class Compile : public testing::Test {
 
   void TearDown() override { fs::remove_all(folder_); }
 
+  static void effect_of(const char* name, std::string value) {
+    host().settings[name] = std::move(value);
+  }
+
   static std::string kernel(int value) {
     return fmt::format("extern \"C\" __global__ void run(int* out) {{ *out = {}; }}", value);
   }
@@ -94,6 +98,30 @@ TEST_F(Compile, EveryCaseHasKernelsThatCompile) {
       } catch (const Error& error) {
         ADD_FAILURE() << test.name << ", " << tactics[i].description.name << ": " << error.what();
       }
+    }
+  }
+}
+
+TEST_F(Compile, PortableCodeIsPtxForCapability8) {
+  const cuda::Target portable = {80, 108, 99 << 10, nullptr, true};
+  sdk::Region region{ir::parse_text(R"(graph(%q: float16[1,2,70,64]) {
+    %y = attention(%q, %q, %q) causal=0 guard=0 scale=0.125  return %y })")};
+  cuda::Recipe recipe(portable, region, std::nullopt);
+  cuda::list_tactics(portable, region).at(0).write(recipe);
+  EXPECT_NE(recipe.code().find(".target sm_80\n"), std::string::npos);
+}
+
+TEST_F(Compile, GeneratedKernelsKeepToTheirCaps) {
+  sdk::Region region{
+      ir::parse_text(R"(graph(%x: float32[3000,2048]) { %y = softmax(%x)  return %y })")};
+  region.most_threads = 64;
+  region.most_blocks = 5;
+  for (const sdk::GeneratedTactic& tactic : sdk::generated_tactics(region)) {
+    for (const sdk::KernelSource& kernel :
+         sdk::generate(region, tactic.schedule, sdk::Dialect::cuda)) {
+      EXPECT_LE(kernel.threads, 64);
+      EXPECT_EQ(kernel.blocks.value(), 5);
+      EXPECT_FALSE(cuda::compile_kernel(kernel.text, 90).empty());
     }
   }
 }
@@ -141,7 +169,7 @@ TEST_F(Compile, ADamagedCacheEntryIsCompiledAgain) {
 
 TEST_F(Compile, TheCacheKeepsToItsLimit) {
   uint64_t size = fs::file_size(cached().at(0));
-  host().settings["kernel_cache_limit"] = std::to_string(3 * size);
+  effect_of("kernel_cache_limit", std::to_string(3 * size));
   for (int value = 1; value < 8; ++value) cuda::compile_kernel(kernel(value), 90);
   EXPECT_LE(cached().size(), 3U);
   EXPECT_GE(cached().size(), 2U);
@@ -149,7 +177,7 @@ TEST_F(Compile, TheCacheKeepsToItsLimit) {
 
 TEST_F(Compile, ACacheThatCannotBeWrittenWarnsOnce) {
   std::ofstream(folder_ / "file") << "not a folder";
-  host().settings["cache_dir"] = (folder_ / "file").string();
+  effect_of("cache_dir", (folder_ / "file").string());
   EXPECT_FALSE(cuda::compile_kernel(kernel(1), 90).empty());
   EXPECT_FALSE(cuda::compile_kernel(kernel(2), 90).empty());
   ASSERT_EQ(host().warnings.size(), 1U);

@@ -15,7 +15,7 @@ using Devices = Harness;
 TEST_F(Devices, BrokenPluginsAreListedAndStopNothing) {
   write_file(folder / "libtempra-junk.so", "not a library");
   std::filesystem::copy(TEST_PLUGINS "/libtempra-fake.so", folder / "libtempra-other.so");
-  config::set("plugin_path", folder.string() + ":" TEST_PLUGINS "/broken:" TEST_PLUGINS);
+  effect_of("plugin_path", folder.string() + ":" TEST_PLUGINS "/broken:" TEST_PLUGINS);
 
   EXPECT_EQ(find("fake:1").info().max_layers, 3);
   EXPECT_EQ(dlopen(TEST_PLUGINS "/broken/libtempra-new.so", RTLD_NOW | RTLD_NOLOAD), nullptr)
@@ -43,20 +43,20 @@ TEST_F(Devices, BrokenPluginsAreListedAndStopNothing) {
 
 TEST_F(Devices, TheLimitFollowsTheSettings) {
   auto limit = [](bool host, uint64_t free) {
-    return device::memory_limit(host, 20000 * kMiB, free * kMiB) / kMiB;
+    return device::memory_limit({host, 20000 * kMiB, free * kMiB}) / kMiB;
   };
   EXPECT_EQ(limit(false, 100), 0u);
   EXPECT_EQ(limit(false, 1000), 775u);
   EXPECT_EQ(limit(false, 4000), 3700u);
   EXPECT_EQ(limit(false, 10000), 9400u);
-  config::set("memory_reserve", "1000M");
+  effect_of("memory_reserve", "1000M");
   EXPECT_EQ(limit(false, 10000), 9000u);
-  config::set("memory_fraction", "0.25");
+  effect_of("memory_fraction", "0.25");
   EXPECT_EQ(limit(false, 10000), 5000u);
   config::set("max_device_bytes", "300M");
   EXPECT_EQ(limit(false, 10000), 300u);
   EXPECT_EQ(limit(true, 10000), 5000u);
-  config::set("max_host_bytes", "200M");
+  effect_of("max_host_bytes", "200M");
   EXPECT_EQ(limit(true, 10000), 200u);
   EXPECT_THAT(error_of(ErrorCode::invalid_argument, [&] { limit(true, 100); }),
               HasSubstr("max_host_bytes"));
@@ -100,7 +100,7 @@ TEST_F(Pool, NeverOverlapsAndCoalescesToNothing) {
 }
 
 TEST_F(Pool, NamesTheRequestTheLimitAndTheHolders) {
-  config::set("max_device_bytes", "3M");
+  effect_of("max_device_bytes", "3M");
   device::Allocation first = take(2 * kMiB);
   auto other = std::make_shared<device::Account>(device::Account{"two", 1024});
   EXPECT_THAT(error_of(ErrorCode::out_of_memory, [&] { take(kMiB + kMiB / 2); }),
@@ -116,7 +116,7 @@ TEST_F(Pool, NamesTheRequestTheLimitAndTheHolders) {
 }
 
 TEST_F(Pool, PlainBuffersAreExact) {
-  config::set("allocator", "plain");
+  effect_of("allocator", "plain");
   device::Allocation a = take(10);
   device::Allocation b = take(10);
   EXPECT_NE(a.at().handle, b.at().handle);

@@ -1,7 +1,7 @@
 # Back ends for the tests. They lie apart from the real ones, and are never installed.
 set(folder ${PROJECT_BINARY_DIR}/test-plugins)
 
-add_library(tempra-fake MODULE fake.cpp fake_graph.cpp)
+add_library(tempra-fake MODULE fake.cpp fake_faults.cpp fake_graph.cpp)
 target_link_libraries(tempra-fake PRIVATE tempra_sdk tempra_reference)
 set_target_properties(tempra-fake PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder})
 set(plugins tempra-fake)

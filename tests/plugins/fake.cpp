@@ -8,7 +8,9 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/settings.h"
 #include "fake_graph.h"
+#include "fake_memory.h"
 #include "reference/evaluate.h"
 #include "sdk/backend.h"
 
@@ -27,71 +29,6 @@ bool overlap(const Tensor& a, const Tensor& b) {
          b.data<char>() < a.data<char>() + a.byte_size();
 }
 
-/// Live allocations. Work that strays outside them, or outlives them, fails.
-class Memory {
- public:
-  explicit Memory(bool addresses) : mask_(addresses ? 0 : uintptr_t{1} << 62) {}
-
-  void* allocate(uint64_t size) {
-    ++counts().allocations;
-    auto* data = static_cast<char*>(std::aligned_alloc(256, (size + 255) / 256 * 256));
-    std::memset(data, 0xff, size);
-    std::lock_guard lock(mutex_);
-    live_[data] = size;
-    return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(data) ^ mask_);
-  }
-
-  void release(void* handle) {
-    std::lock_guard lock(mutex_);
-    live_.erase(start({handle, 0}));
-    std::free(start({handle, 0}));
-  }
-
-  char* at(tempra_buffer buffer, uint64_t size) {
-    char* data = start(buffer);
-    std::lock_guard lock(mutex_);
-    auto block = live_.upper_bound(data);
-    if (size > 0 && (block-- == live_.begin() || data + size > block->first + block->second)) {
-      fail(ErrorCode::device, "{} bytes lie outside the device's memory", size);
-    }
-    return data;
-  }
-
-  void* pin(uint64_t size) {
-    auto* data = static_cast<char*>(std::malloc(size));
-    counts().pinned_bytes += static_cast<int>(size);
-    std::lock_guard lock(mutex_);
-    pinned_[data] = size;
-    return data;
-  }
-
-  void unpin(void* address) {
-    std::lock_guard lock(mutex_);
-    pinned_.erase(static_cast<char*>(address));
-    std::free(address);
-  }
-
-  bool is_pinned(const void* address, uint64_t size) {
-    const auto* data = static_cast<const char*>(address);
-    std::lock_guard lock(mutex_);
-    auto block = pinned_.upper_bound(data);
-    if (block == pinned_.begin()) return false;
-    --block;
-    return data + size <= block->first + block->second;
-  }
-
- private:
-  char* start(tempra_buffer buffer) const {
-    return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(buffer.handle) ^ mask_) +
-           buffer.offset;
-  }
-
-  uintptr_t mask_;
-  std::mutex mutex_;
-  std::map<char*, uint64_t> live_;
-  std::map<const char*, uint64_t> pinned_;
-};
-
 struct Queue {
   std::recursive_mutex mutex;
   std::deque<Work> work;
@@ -109,7 +46,10 @@ void run_until(Queue& queue, const double& time) {
 }
 
 struct Event : sdk::Event {
-  void wait() override { run_until(*queue, *time); }
+  void wait() override {
+    ++counts().waits;
+    run_until(*queue, *time);
+  }
 
   double microseconds_since(sdk::Event& earlier) override {
     ++counts().timings;
@@ -121,12 +61,43 @@ struct Event : sdk::Event {
   Graph::Mark mark;
 };
 
+struct Peer : sdk::Device {
+  Peer(bool addresses, bool has_peers)
+      : addresses(addresses), has_peers(has_peers), memory(addresses) {}
+
+  bool addresses;
+  bool has_peers;
+  Memory memory;
+};
+
 struct Stream : sdk::Stream {
-  Stream(Memory& memory, bool captures) : memory(memory), captures(captures) {}
+  /// The caller's null stream cannot be captured, like CUDA's.
+  Stream(Peer& device, std::optional<void*> given)
+      : device(device),
+        memory(device.memory),
+        captures(device.addresses && given != nullptr),
+        native(static_cast<NativeStream*>(given.value_or(nullptr))) {}
+
+  bool is_captured() noexcept override { return native != nullptr && native->capturing; }
+
+  void mark_range(const char* name) noexcept override {
+    if (const auto& hook = tempra_fake_state()->on_range) hook(name);
+  }
+
+  void copy_peer(tempra_buffer to, sdk::Device& source, tempra_buffer from,
+                 uint64_t size) override {
+    auto& peer = static_cast<Peer&>(source);
+    if (!device.has_peers || !peer.has_peers) fail(ErrorCode::unsupported, "they have no link");
+    ++counts().peer_copies;
+    push([=, &memory = memory, &peer] {
+      std::memcpy(memory.at(to, size), peer.memory.at(from, size), size);
+    });
+  }
 
   void push(Work work, std::vector<Graph::Access> accesses = {}) {
     std::lock_guard lock(queue->mutex);
     if (capture) return capture->add(std::move(work), std::move(accesses));
+    if (is_captured()) return native->captured.push_back(std::move(work));
     queue->work.push_back(std::move(work));
   }
 
@@ -153,9 +124,11 @@ struct Stream : sdk::Stream {
   void record(sdk::Event& given) override {
     auto& event = static_cast<Event&>(given);
     if (capture) {
+      ++counts().events;
       event.mark = capture->mark();
       return;
     }
+    if (is_captured()) fail(ErrorCode::device, "an event has spoiled the caller's capture");
     event.queue = queue;
     event.time = std::make_shared<double>(-1);
     push([time = event.time, &clock = queue->clock] { *time = clock; });
@@ -182,8 +155,10 @@ struct Stream : sdk::Stream {
     for (Work& work : static_cast<Graph&>(graph).replay()) push(std::move(work));
   }
 
+  Peer& device;
   Memory& memory;
   bool captures;
+  NativeStream* native;
   std::shared_ptr<Queue> queue = std::make_shared<Queue>();
   std::unique_ptr<Graph> capture;
   const sdk::Prepared* last = nullptr;
@@ -295,6 +270,7 @@ struct Prepared : sdk::Prepared {
       stream.queue->fault = tag;
       for (Tensor& output : outputs) std::fill_n(output.data<char>(), output.byte_size(), 0);
     }
+    if (tactic.flaw == Tactic::changes_input) set_double(inputs[0], 0, 1000);
     Tensor& last = outputs.back();
     if (tactic.flaw == Tactic::wrong_at_the_end) set_double(last, last.size() - 1, 1000);
   }
@@ -350,22 +326,28 @@ Tactic find_offer(const sdk::Region& region, std::string_view name) {
   fail(ErrorCode::unsupported, "there is no tactic {}", name);
 }
 
-class Device : public sdk::Device {
- public:
-  explicit Device(bool addresses) : addresses_(addresses), memory_(addresses) {}
+constexpr uint64_t kFree = uint64_t{1} << 30;
 
-  uint64_t memory_free() override { return uint64_t{1} << 30; }
-  void* allocate(uint64_t size) override { return memory_.allocate(size); }
-  void release(void* handle) override { memory_.release(handle); }
-  void* allocate_pinned(uint64_t size) override { return memory_.pin(size); }
-  void release_pinned(void* address) override { memory_.unpin(address); }
+class Device : public Peer {
+ public:
+  using Peer::Peer;
+
+  uint64_t memory_free() override { return kFree - std::min(kFree, memory.used()); }
+  void* allocate_managed(uint64_t size, uint64_t prefetch) override {
+    counts().managed_bytes += size;
+    counts().prefetched_bytes += prefetch;
+    return memory.allocate(size);
+  }
+  void* allocate(uint64_t size) override { return memory.allocate(size); }
+  void release(void* handle) override { memory.release(handle); }
+  void* allocate_pinned(uint64_t size) override { return memory.pin(size); }
+  void release_pinned(void* address) override { memory.unpin(address); }
   bool is_pinned(const void* address, uint64_t size) noexcept override {
-    return memory_.is_pinned(address, size);
+    return memory.is_pinned(address, size);
   }
 
-  /// The caller's null stream cannot be captured, like CUDA's.
   std::unique_ptr<sdk::Stream> make_stream(std::optional<void*> native, int /*threads*/) override {
-    return std::make_unique<Stream>(memory_, addresses_ && native != nullptr);
+    return std::make_unique<Stream>(*this, native);
   }
 
   std::vector<sdk::Tactic> list_tactics(const sdk::Region& region) override {
@@ -397,9 +379,6 @@ class Device : public sdk::Device {
   static std::string code_of(std::string_view name) {
     return std::string("\0\xff", 2).append(name);
   }
-
-  bool addresses_;
-  Memory memory_;
 };
 
 class Backend : public sdk::Backend {
@@ -409,29 +388,75 @@ class Backend : public sdk::Backend {
     sdk::DeviceDescription first{.name = "Fake",
                                  .architecture = "plain",
                                  .libraries = fmt::format("fakelib {}\n", version ? version : "1"),
-                                 .flags = TEMPRA_DEVICE_ADDRESSES,
+                                 .flags = TEMPRA_DEVICE_ADDRESSES | TEMPRA_DEVICE_MAPS_PINNED,
                                  .rank = 50,
+                                 .numa_node = 0,
                                  .alignment = 256,
                                  .memory_total = uint64_t{2} << 30};
+    if (const char* machine = std::getenv("FAKE_MACHINE")) return make_up(machine, first);
     std::vector all(3, first);
     all[1].architecture = "joining";
     all[1].max_layers = 3;
     all[2].architecture = "opaque";
     all[2].flags = 0;
     all[1].rank = all[2].rank = -1;
+    kinds_ = {{true, true}, {true, true}, {false, false}};
     return all;
   }
 
   std::unique_ptr<sdk::Device> open(int index) override {
-    return std::make_unique<Device>(index != 2);
+    auto device = std::make_unique<Device>(kinds_[index].addresses, kinds_[index].has_peers);
+    kinds_[index].open = device.get();
+    return device;
   }
+
+  std::optional<uint64_t> memory_free(int index) override {
+    return kinds_[index].open != nullptr ? kinds_[index].open->memory_free() : kFree;
+  }
+
+  int current_device() override {
+    const char* index = std::getenv("FAKE_CURRENT");
+    return index != nullptr ? std::stoi(index) : -1;
+  }
+
   bool captures() const override { return true; }
   bool pins() const override { return true; }
+  bool manages() const override { return true; }
+  bool has_peers() const override { return true; }
+
+ private:
+  struct Kind {
+    bool addresses;
+    bool has_peers;
+    Device* open = nullptr;
+  };
+
+  std::vector<sdk::DeviceDescription> make_up(std::string_view machine,
+                                              sdk::DeviceDescription device) {
+    std::vector<sdk::DeviceDescription> all;
+    for (const std::string& entry : config::split(machine, ';')) {
+      std::vector<std::string> fields = config::split(entry, '|');
+      fields.resize(5);
+      auto has = [&](char trait) { return fields[4].find(trait) != std::string::npos; };
+      device.name = fields[0];
+      device.architecture = fields[1];
+      device.family = fields[2];
+      device.numa_node = fields[3].empty() ? -1 : std::stoi(fields[3]);
+      device.flags = has('f') ? TEMPRA_DEVICE_FIXED_FUNCTION : 0;
+      device.uuid = fmt::format("FAKE-{}", all.size());
+      all.push_back(device);
+      kinds_.push_back({false, has('p')});
+    }
+    return all;
+  }
+
+  std::vector<Kind> kinds_;
 };
 
 }  // namespace
 }  // namespace tempra::fake
 
 const tempra_plugin* tempra_plugin_entry(const tempra_host* host) {
-  return tempra::sdk::make_plugin(host, "fake", std::make_unique<tempra::fake::Backend>());
+  using namespace tempra;
+  return fake::with_faults(sdk::make_plugin(host, "fake", std::make_unique<fake::Backend>()));
 }

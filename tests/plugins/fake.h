@@ -5,8 +5,13 @@
 // two launches that it leaves unordered share memory that either writes. Its devices:
 //
 //   fake:0  has addresses, and captures
-//   fake:1  also joins layers
+//   fake:1  also joins layers, and is a peer of fake:0
 //   fake:2  has no addresses, and cannot capture
+//
+// FAKE_MACHINE makes up another machine, whose memory the host cannot address: for each device
+// "name|architecture|family|NUMA node|traits", with ";" between them. The traits are f for a
+// fixed-function accelerator and p for peer access. FAKE_CURRENT is the caller's current device.
+// FAKE_FAIL="launch:3" fails the third call of that function.
 #pragma once
 
 #include <atomic>
@@ -27,7 +32,15 @@ struct Tactic {
   double after_another_us = 0;  ///< Added where the launch before was of another kernel.
   uint64_t workspace = 0;
   bool packs = false;  ///< It wants its weights' bytes reversed.
-  enum Flaw { none, wrong_at_the_end, writes_nothing, no_compile, no_load, no_prepare } flaw = none;
+  enum Flaw {
+    none,
+    wrong_at_the_end,
+    writes_nothing,
+    no_compile,
+    no_load,
+    no_prepare,
+    changes_input
+  } flaw = none;
   std::string packing;    ///< The name of the form that it packs to.
   uint64_t reads = 0;     ///< The inputs that its packings claim to read.
   bool in_place = false;  ///< Its output may overwrite its first input.
@@ -41,6 +54,14 @@ using Offer = std::function<std::vector<Tactic>(const ir::Graph& region)>;
 struct Counts {
   std::atomic<int> compiles, prepares, launches, captures, replays, timings, uploads, allocations;
   std::atomic<int> side_launches, pinned_copies, pageable_copies, pinned_bytes;
+  std::atomic<int> peer_copies, events, waits;
+  std::atomic<uint64_t> managed_bytes, prefetched_bytes;
+};
+
+/// What a caller's native stream points to.
+struct NativeStream {
+  bool capturing = false;
+  std::vector<std::function<void()>> captured;
 };
 
 struct State {
@@ -48,9 +69,16 @@ struct State {
   /// Called as a launch or a copy runs, and may hold it up or throw.
   std::function<void()> on_launch;
   std::function<void(int kind)> on_copy;
+  /// Is told of each call through the table that can fail, and fails it by giving true.
+  std::function<bool(std::string_view function)> on_call;
+  std::function<void(const char* name)> on_range;
+  std::function<void()> on_pin;
   Counts counts;
   std::atomic<bool> saw_tf32;
 };
+
+/// The table, with `on_call` and FAKE_FAIL before its functions.
+const tempra_plugin* with_faults(const tempra_plugin* table);
 
 }  // namespace tempra::fake
 

@@ -36,13 +36,17 @@ Harness::Harness()
 Harness::~Harness() {
   std::filesystem::remove_all(folder);
   for (const SettingInfo& setting : config::list()) config::unset(setting.name);
+  tracking::refresh();
   fake.offer = {};
   fake.on_launch = {};
   fake.on_copy = {};
+  fake.on_call = {};
+  fake.on_range = {};
+  fake.on_pin = {};
   fake.saw_tf32 = false;
   for (device::Device* device : device::open_devices()) {
     EXPECT_EQ(device->allocator().statistics().in_use, 0u) << "a leak on " << device->text();
-    device->allocator().trim();
+    device->allocator().trim_all();
   }
 }
 

@@ -34,6 +34,9 @@ class Harness : public testing::Test {
     std::vector<std::string> tactics() const;
   };
 
+  /// Sets a setting whose effect the test goes on to show. Each setting must have such a test.
+  static void effect_of(std::string_view name, std::string_view value) { config::set(name, value); }
+
   static device::Device& find(const std::string& id);
   Built build(const std::string& text);
   Built build(const ir::Graph& graph);

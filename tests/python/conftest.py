@@ -1,4 +1,9 @@
+import inspect
 import os
+import shutil
+import subprocess
+import sys
+import textwrap
 import zlib
 from pathlib import Path
 
@@ -71,6 +76,11 @@ def cuda(request):
 
 
 @pytest.fixture(scope="session")
+def opencl():
+    return _require("opencl")
+
+
+@pytest.fixture(scope="session")
 def model_folder(request):
     return request.config.getoption("--models")
 
@@ -85,3 +95,44 @@ def mlp_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def mlp_engine(mlp_file, device):
     return tempra.build(mlp_file, device=device)
+
+
+@pytest.fixture
+def fresh(tmp_path, mlp_file):
+    """Runs a function, or a line for the command, in a new process whose folder has mlp.onnx.
+
+    The function may use its module's names, but not its test's. Keywords are environment variables.
+    """
+    shutil.copy(mlp_file, tmp_path)
+
+    def run(what, *arguments, status=0, **environment):
+        if isinstance(what, str):
+            command = ["-m", "tempra", *what.split(), *arguments]
+        else:
+            source = textwrap.dedent(inspect.getsource(what))
+            call = f"{what.__name__}(*{arguments!r})"
+            (tmp_path / "script.py").write_text(f"from {what.__module__} import *\n{source}{call}")
+            command = ["script.py"]
+        environment = {name: str(value) for name, value in environment.items()}
+        paths = ":".join(os.path.abspath(path) for path in sys.path)
+        result = subprocess.run(
+            [sys.executable, *command],
+            cwd=tmp_path,
+            env={**os.environ, "PYTHONPATH": paths, **environment},
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture
+def with_fake(fresh):
+    """As `fresh`, with the back end of tests/plugins/fake.h on the path."""
+    folder = Path(tempra.__file__).absolute().parents[2] / "test-plugins"
+    if not (folder / "libtempra-fake.so").exists():
+        pytest.skip("the C++ tests are not built")
+    return lambda *arguments, **more: fresh(*arguments, TEMPRA_PLUGIN_PATH=folder, **more)

@@ -47,6 +47,7 @@ def command(tmp_path, mlp_file):
 RUN = "run m.tempra -i x=x.npy -o out.npz"
 
 
+@pytest.mark.effect_of("device")
 def test_a_load_takes_the_device_that_has_a_plan(command):
     assert "for cpu" in command("build mlp.onnx -o m.tempra", TEMPRA_DEVICE="cpu").stderr
     log = command(RUN).stderr
@@ -70,6 +71,7 @@ def test_a_saved_engine_keeps_both_plans(command, tmp_path):
     assert "anew" not in command(f"{RUN} --device cpu").stderr
 
 
+@pytest.mark.effect_of("precision")
 def test_the_environment_sets_the_defaults(command, tmp_path):
     line = "inspect mlp.onnx --device cpu --json --threads 3 --timing-cache times.json"
     report = json.loads(command(line, TEMPRA_PRECISION="fp64", TEMPRA_MAX_THREADS="2").stdout)

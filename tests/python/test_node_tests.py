@@ -27,7 +27,11 @@ EXCEPTIONS = [
     ("resize_downsample_scales_*_align_corners", "AssertionError", "it has a fractional length"),
     ("maxunpool_export_with_output_shape", "AssertionError", "its indices fit another shape"),
 ]
-FEWEST_WHOLLY_ON_THE_DEVICE = {"cpu": 1700, "cuda": 1650}  # Strings are on the host.
+FEWEST_WHOLLY_ON_THE_DEVICE = {
+    "cpu": 1700,
+    "cuda": 1650,
+    "opencl": 1650,
+}  # Strings are on the host.
 
 
 def expected_error(test):
@@ -40,8 +44,9 @@ def test_all_but_the_listed_node_tests_pass(device, monkeypatch, request):
     if not folder.exists():
         pytest.skip("this onnx package has no test files; give --node-tests")
     tests = sorted(folder.iterdir())
-    if device == "opencl":  # It compiles too slowly for all.
-        tests = tests[:: 10 if request.config.getoption("--full") else 100]
+    sampled = device == "opencl" and not request.config.getoption("--full")  # It compiles slowly.
+    if sampled:
+        tests = tests[::100]
     monkeypatch.setenv("TEMPRA_FIXED_TACTIC", "0")
     monkeypatch.setenv("TEMPRA_LOG_LEVEL", "error")
     spawn = multiprocessing.get_context("spawn")
@@ -52,9 +57,10 @@ def test_all_but_the_listed_node_tests_pass(device, monkeypatch, request):
         f"{test.name}: {(failure or 'it passes, but is listed')[:300]}"
         for test, (failure, _) in zip(tests, results, strict=True)
         if (failure and failure.partition(":")[0]) != expected_error(test)
+        and (failure or "bernoulli" not in test.name)  # Ten draws can match by chance.
     ]
     passes = sum(failure is None for failure, _ in results)
     on_device = sum(wholly for _, wholly in results)
     print(f"{passes} of {len(tests)} pass on {device}, {on_device} with every layer there")
     assert not surprises, "\n".join(surprises)
-    assert device == "opencl" or on_device >= FEWEST_WHOLLY_ON_THE_DEVICE[device]
+    assert sampled or on_device >= FEWEST_WHOLLY_ON_THE_DEVICE[device]

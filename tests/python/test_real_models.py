@@ -42,6 +42,23 @@ def test_pretrained_models_match(name, exporter, model_folder):
     Oracle(path).check(inputs, tempra.build(path, device="cpu").run(inputs), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["minilm", "resnet50"])
+def test_models_match_on_opencl(name, opencl, model_folder, tmp_path):
+    if name == "minilm":
+        path = pretrained.minilm(model_folder)
+        inputs = tokens(2, 64, ["input_ids", "attention_mask", "token_type_ids"])
+    else:
+        path = pretrained.exported(name, "dynamo", model_folder)
+        inputs = {key: tensor.numpy() for key, tensor in pretrained.inputs(name).items()}
+    shapes = {key: array.shape for key, array in inputs.items()}
+    tempra.build(path, device=opencl, shapes=shapes, effort=1).save(tmp_path / "m.tempra")
+    engine = tempra.load(tmp_path / "m.tempra", retune=False)
+    Oracle(path).check(inputs, engine.run(inputs), 1e-4)
+    layers = engine.inspect()["layers"]
+    assert {layer["device"] for layer in layers} == {"opencl:0"}
+    assert any(layer["tactic"].startswith("clblast.") for layer in layers)
+
+
 @pytest.mark.parametrize("exporter", ["dynamo", "legacy"])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 5e-3), ("fp32", 1e-4)])
 def test_bert_with_dynamic_batch_and_length(

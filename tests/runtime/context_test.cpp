@@ -159,7 +159,7 @@ class Graphs : public Harness {
  protected:
   /// Enqueues three runs on the same device tensors, and counts only what the last one does.
   void run_thrice(const Built& built, std::optional<void*> stream = std::nullopt) {
-    Context context(built.engine, stream);
+    Context context(built.engine, {stream});
     TensorMap inputs = {{"in0", on_device(inputs_for(built)["in0"])}};
     TensorMap outputs = {{"out0", on_device(Tensor(DType::float32, {3, 16}))}};
     for (int i = 0; i < 3; ++i) {
@@ -181,7 +181,7 @@ TEST_F(Graphs, ASeenShapeIsOneReplay) {
   EXPECT_EQ(replays_and_launches(), std::pair(1, 0));
   run_thrice(built, nullptr);
   EXPECT_EQ(replays_and_launches(), std::pair(0, 4));
-  config::set("graph_mode", "off");
+  effect_of("graph_mode", "off");
   run_thrice(built);
   EXPECT_EQ(replays_and_launches(), std::pair(0, 4));
 }

@@ -139,13 +139,29 @@ TEST_F(Lanes, JoinedLayersKeepEachOfTheirOutputsForAllItsReaders) {
 
 TEST_F(Lanes, AStreamLimitOfOneRunsAllInTurnAndInLessMemory) {
   Built forked = build(random_graph(0));
-  config::set("stream_limit", "1");
+  effect_of("stream_limit", "1");
   Built serial = build(random_graph(0));
   EXPECT_LT(serial.plan().arena_bytes, forked.plan().arena_bytes);
   reset_counts();
   expect_runs_right(forked);
   EXPECT_EQ(fake.counts.captures, 1);
   EXPECT_EQ(fake.counts.side_launches, 0);
+}
+
+TEST_F(Lanes, AnEventLimitTakesBranchesAway) {
+  Built built = build(random_graph(0));
+  reset_counts();
+  expect_runs_right(built);
+  int events = fake.counts.events;
+  ASSERT_GT(events, 1);
+  effect_of("event_limit", std::to_string(events));
+  reset_counts();
+  expect_runs_right(built);
+  EXPECT_LT(fake.counts.events, events);
+  config::set("event_limit", "0");
+  reset_counts();
+  expect_runs_right(built);
+  EXPECT_EQ(fake.counts.events + fake.counts.side_launches, 0);
 }
 
 }  // namespace

@@ -194,7 +194,7 @@ TEST_F(HostArrays, StagingIsPinnedCountedAndOptional) {
   config::set("max_host_bytes", "3M");
   EXPECT_EQ(pinned_bytes(), 2 * kMiB);
   config::unset("max_host_bytes");
-  config::set("cuda_pinned", "off");
+  effect_of("cuda_pinned", "off");
   EXPECT_EQ(pinned_bytes(), 0);
 }
 

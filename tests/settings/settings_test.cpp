@@ -54,6 +54,8 @@ TEST_F(Settings, KeepsValuesInOneForm) {
   for (auto [name, given, kept] : {std::array{"allow_helpers", " OFF", "0"},
                                    {"blas_fallback", "Yes", "1"},
                                    {"max_device_bytes", "1K", "1024"},
+                                   {"cuda_max_blocks", " 7 ", "7"},
+                                   {"track", "Buffers, tensors", "buffers,tensors"},
                                    {"graph_mode", "Whole", "whole"}}) {
     config::set(name, given);
     EXPECT_EQ(config::text(name), kept);
@@ -67,6 +69,15 @@ TEST_F(Settings, RefusesBadValuesAndKeepsTheOld) {
                              {"allow_helpers", "maybe"},
                              {"allocator", "pool,plain"},
                              {"log_level", ""},
+                             {"visible_devices", "cuda:0,cuda:0"},
+                             {"visible_devices", "cuda:0,"},
+                             {"visible_devices", "cuda"},
+                             {"visible_devices", "1,0"},
+                             {"device_count", "cuda=-1"},
+                             {"device_count", "cuda:0=1"},
+                             {"virtual_devices", "cuda:0=1G+"},
+                             {"virtual_devices", "cuda:0=0"},
+                             {"track", "tensor"},
                              {"device", "cuda:"}}) {
     std::string before = config::text(name);
     auto set = [name = name, value = value] { config::set(name, value); };
@@ -113,7 +124,7 @@ TEST_F(Settings, SuggestsNames) {
 }
 
 TEST_F(Settings, TheLogLevelFilters) {
-  config::set("log_level", "warning");
+  effect_of("log_level", "warning");
   testing::internal::CaptureStderr();
   log_line(Severity::info, "quiet");
   log_line(Severity::warning, "loud {}", 1);

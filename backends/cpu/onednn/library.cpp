@@ -52,28 +52,40 @@ Library open(const std::filesystem::path& path) {
   return library;
 }
 
-const Library* load() {
+struct Outcome {
+  const Library* library = nullptr;
+  std::string problem;
+};
+
+Outcome load() {
   std::filesystem::path path = find_file();
-  if (path.empty()) {
-    sdk::log(sdk::LogLevel::info, "oneDNN is not installed, so its tactics are withdrawn");
-    return nullptr;
-  }
+  std::string mend =
+      fmt::format("Install a threadpool build of {}.{} or later, or turn allow_helpers off",
+                  DNNL_VERSION_MAJOR, DNNL_VERSION_MINOR);
+  if (path.empty()) return {nullptr, "it is not installed. " + mend};
   try {
-    return new Library(open(path));
+    return {new Library(open(path)), ""};
   } catch (const Error& error) {
-    sdk::log(
-        sdk::LogLevel::warning,
-        fmt::format("oneDNN's tactics are withdrawn, as {} cannot be used: {}. Install a "
-                    "threadpool build of {}.{} or later, or turn allow_helpers off",
-                    quote(path.string()), error.what(), DNNL_VERSION_MAJOR, DNNL_VERSION_MINOR));
-    return nullptr;
+    return {nullptr,
+            fmt::format("{} cannot be used: {}. {}", quote(path.string()), error.what(), mend)};
   }
+}
+
+const Outcome& outcome() {
+  static const auto* const once = new Outcome(load());
+  return *once;
 }
 
 }  // namespace
 
 const Library* find_library() {
-  static const Library* const library = load();
+  static const Library* const library = [] {
+    if (outcome().library == nullptr) {
+      sdk::log(find_file().empty() ? sdk::LogLevel::info : sdk::LogLevel::warning,
+               "oneDNN's tactics are withdrawn: " + outcome().problem);
+    }
+    return outcome().library;
+  }();
   // A second C library did not start this thread, so its character tables are not yet set here.
   if (library != nullptr && library->use_locale != nullptr) library->use_locale(LC_GLOBAL_LOCALE);
   return library;
@@ -88,6 +100,14 @@ void check(dnnl_status_t status, const char* doing) {
 }
 
 }  // namespace onednn
+
+sdk::LibraryDescription diagnose_onednn() {
+  const auto& [library, problem] = onednn::outcome();
+  if (library == nullptr) return {"oneDNN", "", "", problem};
+  const dnnl_version_t& version = *library->version();
+  return {"oneDNN", fmt::format("{}.{}.{}", version.major, version.minor, version.patch),
+          onednn::find_file()};
+}
 
 std::string describe_onednn() {
   std::filesystem::path path = onednn::find_file();

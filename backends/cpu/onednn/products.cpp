@@ -251,7 +251,8 @@ class ProductKernel : public Kernel {
   ProductKernel(const sdk::Region& region, const ir::Node& anchor, Problem problem)
       : Kernel(region),
         problem_(std::move(problem)),
-        threads_(std::max(region.threads, 1)),
+        threads_(static_cast<int>(std::clamp<int64_t>(
+            region.threads, 1, sdk::setting_number("blas_threads").value_or(INT32_MAX)))),
         weights_view_(sdk::find_view({graph_}, anchor.inputs[1]).value()),
         choice_(choose_primitive(problem_, anchor, threads_)),
         primitive_(generate(choice_.get())),

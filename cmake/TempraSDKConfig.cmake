@@ -1,0 +1,18 @@
+# find_package(TempraSDK) gives the target Tempra::sdk and the function tempra_plugin.
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+find_dependency(fmt)
+
+if(NOT TARGET Tempra::sdk)
+  get_filename_component(tempra_libraries ${CMAKE_CURRENT_LIST_DIR}/../.. ABSOLUTE)
+  get_filename_component(tempra_headers ${tempra_libraries}/../include ABSOLUTE)
+  add_library(Tempra::sdk INTERFACE IMPORTED)
+  target_compile_features(Tempra::sdk INTERFACE cxx_std_20)
+  target_include_directories(Tempra::sdk INTERFACE ${tempra_headers} ${tempra_headers}/tempra-sdk)
+  foreach(module sdk ir base)
+    target_link_libraries(Tempra::sdk INTERFACE ${tempra_libraries}/tempra-sdk/libtempra_${module}.a)
+  endforeach()
+  target_link_libraries(Tempra::sdk INTERFACE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+endif()
+set(TEMPRA_LIB_DIR lib CACHE STRING "Where plugins are installed, under the prefix")
+include(${CMAKE_CURRENT_LIST_DIR}/TempraPlugin.cmake)
