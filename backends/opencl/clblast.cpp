@@ -62,7 +62,6 @@ struct Start {
   size_t offset;
 };
 
-/// A sum of no terms is 0, which CLBlast refuses to compute.
 void clear(const Call& call, const sdk::View& result, int64_t elements) {
   constexpr float kZero = 0;
   Start start(call, result);
@@ -108,7 +107,9 @@ void write_product(Recipe& recipe, const ir::Node& anchor) {
     ir::Ints sizes = evaluate({p.batch, p.m, p.n, p.k}, call.symbols);
     auto [batch, m, n, k] = std::tie(sizes[0], sizes[1], sizes[2], sizes[3]);
     if (batch * m * n == 0) return;
-    if (k == 0) return clear(call, result, batch * m * n);
+    // CLBlast's large batched products multiply what was there by zero, which keeps a NaN.
+    clear(call, result, batch * m * n);
+    if (k == 0) return;  // It refuses a sum of no terms.
     Operand a(call, sides[0], p.m, p.k);
     Operand b(call, sides[1], p.k, p.n);
     Start c(call, result);
