@@ -12,7 +12,8 @@ find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-foreach(module base ir calls reference onnx passes sdk device plan runtime builder conformance api)
+foreach(module base ir calls reference onnx passes sdk device plan runtime builder precision
+               conformance api)
   add_subdirectory(src/${module})
 endforeach()
 foreach(backend cpu cuda opencl)

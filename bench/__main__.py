@@ -1,4 +1,4 @@
-"""python -m bench {gpu,shapes,decode,cpu,scaling,report}"""
+"""python -m bench {gpu,shapes,decode,cpu,precision,scaling,report}"""
 
 import argparse
 import signal
@@ -7,7 +7,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from bench import chart, cpu, gpu, report, results, suite
+from bench import chart, cpu, gpu, precision, report, results, suite
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,6 +71,18 @@ def _parser() -> argparse.ArgumentParser:
     ).add_argument
     add("--threads", type=int, nargs="+", metavar="N", help="default: one, then all cores")
     add("--timeout", type=float, default=1800, metavar="S", help="for each case")
+    add = commands.add_parser(
+        "precision", parents=[common], help="int8, fp8 and auto against fp16, on the GPU"
+    ).add_argument
+    add("--cases", nargs="+", default=precision.CASES, metavar="CASE", help="as for gpu")
+    add(
+        "--precision",
+        nargs="+",
+        default=precision.PRECISIONS,
+        type=precision.check_precision,
+        metavar="P",
+        help="int8, fp8, or a tolerance for auto",
+    )
     scaling = commands.add_parser("scaling", help="build times of large graphs")
     scaling.add_argument("--device", default="cpu")
     add = commands.add_parser("report", help="merge JSON results into tables").add_argument
@@ -86,13 +98,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _measure(cases: list[suite.Case], options: argparse.Namespace) -> list[suite.Row]:
+def _require(kind: str) -> None:
     import tempra
 
-    kind = "cpu" if options.command == "cpu" else "cuda"
     if not any(device["kind"] == kind for device in tempra.devices()):
         sys.exit(f"bench: Tempra finds no {kind} device; `tempra devices` says why")
 
+
+def _measure(cases: list[suite.Case], options: argparse.Namespace) -> list[suite.Row]:
+    kind = "cpu" if options.command == "cpu" else "cuda"
+    _require(kind)
     if kind == "cuda" and options.tactics:
         options.tactics.read_bytes()  # A missing file is told now, not minutes later.
 
@@ -124,6 +139,12 @@ def main() -> int:
             print(line, flush=True)
         return 0
     try:
+        if options.command == "precision":
+            _require("cuda")
+            rows = precision.run(options)
+            if options.json:
+                results.save(rows, options.json)
+            return 0 if all(map(precision.kept_tolerance, rows)) else 1
         if options.command == "report":
             if options.peaks and not all(peak > 0 for peak in options.peaks):
                 raise ValueError("--peaks takes two positive numbers")

@@ -3,8 +3,8 @@ find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 
-add_executable(tempra_cli arguments.cpp bench.cpp commands.cpp machine.cpp main.cpp npy.cpp
-  npy_strings.cpp reports.cpp text.cpp tuning.cpp)
+add_executable(tempra_cli arguments.cpp bench.cpp commands.cpp files.cpp machine.cpp main.cpp
+  npy.cpp npy_strings.cpp reports.cpp text.cpp tuning.cpp)
 target_include_directories(tempra_cli PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tempra_cli PRIVATE
   tempra CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json PkgConfig::libzip)

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <cstring>
@@ -77,6 +78,56 @@ bool is_same_file(const fs::path& a, const fs::path& b) {
   return a == b || fs::equivalent(a, b, ignored) || (!full(a).empty() && full(a) == full(b));
 }
 
+/// Whether `--input` gives all the arrays of a .npz file, and not one by name.
+bool is_archive(const std::string& text) {
+  std::error_code ignored;
+  return text.ends_with(".npz") && (text.find('=') == text.npos || fs::exists(text, ignored));
+}
+
+/// The .npz and .npy files of a folder, in order; or else the path itself.
+std::vector<std::string> calibration_files(const std::string& path) {
+  std::error_code ignored;
+  if (!fs::is_directory(path, ignored)) return {path};
+  std::vector<std::string> files;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
+    const fs::path& file = entry.path();
+    if (file.extension() == ".npz" || file.extension() == ".npy") files.push_back(file);
+  }
+  if (files.empty()) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("--calibration: '{}' has no .npz or .npy files", path));
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+void add_calibration(const std::string& file, BuildOptions& options) {
+  if (file.ends_with(".npz")) return options.samples.push_back(read_npz(file));
+  if (file.ends_with(".npy")) return options.samples.push_back({{"", read_npy(file)}});
+  if (!options.calibration.empty())
+    throw UsageError("--calibration: expected one file of saved ranges at most");
+  options.calibration = file;
+}
+
+void add_precision(const Arguments& arguments, BuildOptions& options) {
+  options.precision = arguments.precision;
+  options.tolerance = arguments.tolerance;
+  options.save_calibration = arguments.save_calibration;
+  for (const std::string& text : arguments.layer_precisions) {
+    const size_t equals = text.rfind('=');
+    if (equals == text.npos || equals == 0) {
+      throw UsageError(fmt::format(
+          "--layer-precision: expected PATTERN=PRECISION like '*norm*=fp32', found '{}'", text));
+    }
+    options.layer_precisions.push_back({text.substr(0, equals), text.substr(equals + 1)});
+  }
+  if (!arguments.save_calibration.empty())
+    check_output(arguments, "--save-calibration", arguments.save_calibration);
+  for (const std::string& path : arguments.calibration) {
+    for (const std::string& file : calibration_files(path)) add_calibration(file, options);
+  }
+}
+
 uint64_t size_of(std::string_view flag, const std::string& text) {
   try {
     return parse_size(text);
@@ -90,7 +141,7 @@ uint64_t size_of(std::string_view flag, const std::string& text) {
 BuildOptions build_options(const Arguments& arguments) {
   BuildOptions options;
   options.device = arguments.device;
-  options.precision = arguments.precision;
+  add_precision(arguments, options);
   options.threads = arguments.threads;
   options.timing_cache = arguments.timing_cache;
   options.effort = arguments.effort;
@@ -135,42 +186,52 @@ TensorMap read_inputs(const Arguments& arguments) {
   for (const auto& [name, items] : sequences) {
     inputs.emplace(name, Tensor::sequence(items[0].dtype(), items));
   }
+  const auto add = [&](const std::string& name, const Tensor& tensor) {
+    if (inputs.emplace(name, tensor).second) return;
+    throw UsageError(fmt::format("--input: '{}' is given twice", name));
+  };
   for (const std::string& text : arguments.inputs) {
-    const auto [name, path] = read("--input", text);
-    if (inputs.contains(name)) throw UsageError(fmt::format("--input: '{}' is given twice", name));
-    inputs.emplace(name, read_npy(path));
+    if (is_archive(text)) {
+      for (const auto& [name, tensor] : read_npz(text)) add(name, tensor);
+    } else {
+      const auto [name, path] = read("--input", text);
+      add(name, read_npy(path));
+    }
   }
   return inputs;
 }
 
-void check_output(const Arguments& arguments, bool writes_engine) {
-  const fs::path path = arguments.output;
-  if (path.empty()) throw UsageError("--output: expected a path, found nothing");
-  std::error_code ignored;
+void check_output(const Arguments& arguments, std::string_view flag, const std::string& output,
+                  bool writes_engine) {
+  const fs::path path = output;
+  if (path.empty()) throw UsageError(fmt::format("{}: expected a path, found nothing", flag));
+  const auto refuse = [&](const std::string& other, std::string_view what) {
+    if (!is_same_file(path, other)) return;
+    throw UsageError(fmt::format("{}: '{}' is {} itself", flag, output, what));
+  };
   const bool updates = writes_engine && is_engine_file(arguments.model);
-  for (const auto& [input, what] : {std::pair(updates ? arguments.refit : arguments.model, "model"),
-                                    std::pair(arguments.tactics, "policy"),
-                                    std::pair(arguments.timing_cache, "timing cache")}) {
-    if (!is_same_file(path, input)) continue;
-    throw UsageError(fmt::format("--output: '{}' is the {} itself", arguments.output, what));
+  refuse(updates ? arguments.refit : arguments.model, "the model");
+  refuse(arguments.tactics, "the policy");
+  refuse(arguments.timing_cache, "the timing cache");
+  if (flag != "--save-calibration") refuse(arguments.save_calibration, "the saved calibration");
+  for (const std::string& given : arguments.calibration) {
+    for (const std::string& file : calibration_files(given)) refuse(file, "the calibration");
   }
-  std::vector<std::string> files = arguments.inputs;
-  files.insert(files.end(), arguments.items.begin(), arguments.items.end());
-  for (const std::string& text : files) {
-    if (!is_same_file(path, text.substr(find_input_separator(text) + 1))) continue;
-    throw UsageError(fmt::format("--output: '{}' is an input itself", arguments.output));
+  for (const auto* texts : {&arguments.inputs, &arguments.items}) {
+    for (const std::string& text : *texts)
+      refuse(is_archive(text) ? text : text.substr(find_input_separator(text) + 1), "an input");
   }
+  std::error_code ignored;
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
   const int problem = fs::is_directory(path, ignored)     ? EISDIR
                       : access(folder.c_str(), W_OK) != 0 ? errno
                                                           : 0;
   if (problem != 0) {
     throw Error(ErrorCode::io,
-                fmt::format("cannot write '{}': {}", arguments.output, std::strerror(problem)));
+                fmt::format("cannot write '{}': {}", output, std::strerror(problem)));
   }
   if (fs::is_other(path, ignored)) {
-    throw Error(ErrorCode::io,
-                fmt::format("cannot write '{}': it is not a regular file", arguments.output));
+    throw Error(ErrorCode::io, fmt::format("cannot write '{}': it is not a regular file", output));
   }
 }
 

@@ -29,6 +29,10 @@ struct Arguments {
   std::string workspace;
   std::string refit;
   std::string plugin;
+  std::string save_calibration;
+  std::string save_layer;
+  std::vector<std::string> calibration;
+  std::vector<std::string> layer_precisions;
   std::vector<std::string> shapes;
   std::vector<std::string> inputs;
   std::vector<std::string> items;
@@ -38,6 +42,7 @@ struct Arguments {
   int runs = 0;  ///< Zero leaves the number to `bench`.
   int effort = LoadOptions().effort;
   double time_limit = 0;
+  double tolerance = 0;
   bool deterministic = false;
   bool hardware_compatible = false;
   bool require_cache = false;
@@ -51,12 +56,13 @@ struct Arguments {
 
 BuildOptions build_options(const Arguments& arguments);
 
-/// Reads the files of `--input NAME=FILE.npy` and `--item NAME=FILE.npy`.
+/// Reads the files of `--input` and `--item`.
 TensorMap read_inputs(const Arguments& arguments);
 
-/// Fails now, rather than after a long build, if `--output` cannot be written or is one of the
+/// Fails now, rather than after a long build, if the flag's file cannot be written or is one of the
 /// command's inputs. An engine may take the place of an engine.
-void check_output(const Arguments& arguments, bool writes_engine);
+void check_output(const Arguments& arguments, std::string_view flag, const std::string& output,
+                  bool writes_engine = false);
 
 /// Tells an engine file from an ONNX one by its first bytes.
 bool is_engine_file(const std::string& path);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "files.h"
 #include "machine.h"
 #include "npy.h"
 #include "reports.h"
@@ -37,6 +38,22 @@ Arrays list_arrays(const std::vector<TensorInfo>& order, const TensorMap& output
   return arrays;
 }
 
+std::string layer_file(const Arguments& arguments, const char* name) {
+  return std::filesystem::path(arguments.save_layer) / name;
+}
+
+void save_layer(const Arguments& arguments, const CheckReport& report) {
+  if (!report.first_drift) return fmt::print("No layer drifts, so none is saved.\n");
+  if (report.drift_model.empty()) {
+    throw std::runtime_error(fmt::format("cannot save the layer: {}", report.drift_problem));
+  }
+  const std::string model = layer_file(arguments, "model.onnx");
+  const std::string inputs = layer_file(arguments, "inputs.npz");
+  write_npz(inputs, {report.drift_inputs.begin(), report.drift_inputs.end()});
+  write_file(model, report.drift_model);
+  fmt::print("Saved it as {}, with {}.\n", printable(model), printable(inputs));
+}
+
 }  // namespace
 
 void build_command(const Arguments& arguments) {
@@ -45,7 +62,7 @@ void build_command(const Arguments& arguments) {
         "--refit: expected MODEL to be an engine file, but '{}' is not one", arguments.model));
   }
   Tuning tuning(arguments);
-  check_output(arguments, true);
+  check_output(arguments, "--output", arguments.output, true);
   const auto start = std::chrono::steady_clock::now();
   const Engine engine = arguments.refit.empty()
                             ? build(arguments.model, tuning.options())
@@ -57,7 +74,7 @@ void build_command(const Arguments& arguments) {
 }
 
 void run_command(const Arguments& arguments) {
-  check_output(arguments, false);
+  check_output(arguments, "--output", arguments.output);
   TensorMap inputs = read_inputs(arguments);
   const Engine engine = open_engine(arguments);
   adopt_types(engine.inputs(), inputs);
@@ -81,13 +98,31 @@ void bench_command(const Arguments& arguments) {
 void check_command(const Arguments& arguments) {
   require_onnx(arguments);
   TensorMap inputs = read_inputs(arguments);
-  if (lacks_types(inputs)) adopt_types(open_engine(arguments).inputs(), inputs);
+  if (!arguments.save_layer.empty()) {
+    std::error_code reported_below;
+    std::filesystem::create_directories(arguments.save_layer, reported_below);
+    for (const char* name : {"model.onnx", "inputs.npz"})
+      check_output(arguments, "--save-layer", layer_file(arguments, name));
+  }
+  if (lacks_types(inputs)) {
+    Arguments to_build = arguments;
+    if (arguments.precision != "auto") to_build.tolerance = 0;
+    adopt_types(open_engine(to_build).inputs(), inputs);
+  }
   Tuning tuning(arguments);
   const CheckReport report = check(arguments.model, tuning.options(), inputs);
   tuning.finish();
 
+  Table layers = {{"error", "own error", "precision", "layer"}};
+  for (const LayerError& layer : report.layers) {
+    layers.push_back({fmt::format("{:.2e}", layer.error), fmt::format("{:.2e}", layer.own_error),
+                      layer.precision, layer.name});
+  }
+  print_table(layers);
+  fmt::print("\n");
+
   size_t failures = 0;
-  Table table = {{"output", "error", fmt::format("within {:.0e}", report.tolerance)}};
+  Table table = {{"output", "error", fmt::format("within {:g}", report.tolerance)}};
   for (const TensorError& output : report.outputs) {
     const bool within = output.error <= report.tolerance;  // False for NaN.
     failures += !within;
@@ -98,6 +133,7 @@ void check_command(const Arguments& arguments) {
     fmt::print("The first layer that drifts is {}, by {:.2e}.\n",
                printable(report.first_drift->name), report.first_drift->error);
   }
+  if (!arguments.save_layer.empty()) save_layer(arguments, report);
   if (failures > 0) {
     throw std::runtime_error(fmt::format("{} of {} outputs are too far from the reference",
                                          failures, report.outputs.size()));

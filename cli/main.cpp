@@ -18,6 +18,12 @@ std::string refuse_empty(const std::string& value) {
   return value.empty() ? "expected a value" : "";
 }
 
+std::function<std::string(const std::string&)> above_zero(const std::string& what) {
+  return [what](const std::string& value) {
+    return std::strtod(value.c_str(), nullptr) > 0 ? "" : "expected " + what + " above zero";
+  };
+}
+
 void add_tactic_options(CLI::App& command, Arguments& arguments) {
   const auto add_text = [&](const char* flag, std::string& value, const char* type,
                             const char* help) {
@@ -28,10 +34,7 @@ void add_tactic_options(CLI::App& command, Arguments& arguments) {
       ->type_name("N");
   command
       .add_option("--time-limit", arguments.time_limit, "Then take the best tactics found so far")
-      ->check([](const std::string& value) {
-        return std::strtod(value.c_str(), nullptr) > 0 ? ""
-                                                       : "expected a number of seconds above zero";
-      })
+      ->check(above_zero("a number of seconds"))
       ->type_name("SECONDS");
   command.add_flag("--require-cache", arguments.require_cache,
                    "Fail where the timing cache lacks a time");
@@ -46,6 +49,29 @@ void add_tactic_options(CLI::App& command, Arguments& arguments) {
                    "Only code that runs on any NVIDIA GPU from capability 8.0");
 }
 
+void add_precision_options(CLI::App& command, Arguments& arguments) {
+  command.add_option("--precision", arguments.precision, "Default: the model's own types")
+      ->check(CLI::IsMember({"fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8", "auto"}))
+      ->type_name("P");
+  command.add_option("--tolerance", arguments.tolerance, "The relative error that is accepted")
+      ->check(above_zero("a number"))
+      ->type_name("E");
+  command
+      .add_option("--layer-precision", arguments.layer_precisions,
+                  "For the nodes whose names match; * is any text")
+      ->allow_extra_args(false)
+      ->type_name("PATTERN=P");
+  command
+      .add_option("--calibration", arguments.calibration,
+                  "Sample inputs: a .npz or .npy file, or a folder of them; or saved ranges")
+      ->allow_extra_args(false)
+      ->check(refuse_empty)
+      ->type_name("PATH");
+  command.add_option("--save-calibration", arguments.save_calibration, "Keep the samples' ranges")
+      ->check(refuse_empty)
+      ->type_name("FILE.json");
+}
+
 void add_model(CLI::App& command, Arguments& arguments, const std::string& description) {
   command.add_option("MODEL", arguments.model, description)->required()->type_name("");
   const size_t own = command.get_options().size();
@@ -54,9 +80,7 @@ void add_model(CLI::App& command, Arguments& arguments, const std::string& descr
                   "Such as cpu, cuda or cuda:1; default: the best one")
       ->check(refuse_empty)
       ->type_name("D");
-  command.add_option("--precision", arguments.precision, "Default: the model's own types")
-      ->check(CLI::IsMember({"fp64", "fp32", "tf32", "fp16", "bf16"}))
-      ->type_name("P");
+  add_precision_options(command, arguments);
   command
       .add_option("--shape", arguments.shapes,
                   "An input's range of shapes, or one shape: x=1x3x224x224. A name that is "
@@ -98,7 +122,7 @@ void define_commands(CLI::App& app, Arguments& arguments) {
   const auto add_inputs = [&](CLI::App& command, const char* help) {
     command.add_option("-i,--input", arguments.inputs, help)
         ->allow_extra_args(false)
-        ->type_name("NAME=FILE.npy");
+        ->type_name("NAME=FILE.npy|FILE.npz");
     command.add_option("--item", arguments.items, "The next item of an input that is a sequence")
         ->allow_extra_args(false)
         ->type_name("NAME=FILE.npy");
@@ -138,6 +162,11 @@ void define_commands(CLI::App& app, Arguments& arguments) {
 
   CLI::App& check = add("check", "Compare a build with the reference evaluator", check_command);
   add_inputs(check, "An input; default: seeded values");
+  check
+      .add_option("--save-layer", arguments.save_layer,
+                  "Write the first layer that drifts here, as model.onnx and inputs.npz")
+      ->check(refuse_empty)
+      ->type_name("FOLDER");
   add_model(check, arguments, "An ONNX model");
 
   CLI::App& inspect = add("inspect", "Show an engine's layers and tactics", inspect_command);

@@ -1,7 +1,6 @@
 #include "npy.h"
 
 #include <fmt/core.h>
-#include <unistd.h>
 #include <zip.h>
 
 #include <algorithm>
@@ -11,9 +10,12 @@
 #include <cstdio>
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <utility>
 
+#include "files.h"
 #include "npy_strings.h"
 #include "tempra/error.hpp"
 
@@ -115,9 +117,10 @@ Tensor to_row_major(const Tensor& source) {
   return result;
 }
 
-Tensor read_array(std::FILE* file, uint64_t left) {
+/// `source` reads so many bytes, and says whether there were as many.
+Tensor read_array(const std::function<bool(void*, size_t)>& source, uint64_t left) {
   const auto read = [&](void* to, size_t bytes) {
-    if (bytes > 0 && std::fread(to, 1, bytes, file) != bytes) fail("it is cut short");
+    if (bytes > left || (bytes > 0 && !source(to, bytes))) fail("it is cut short");
     left -= bytes;
   };
   std::string start(magic.size() + 2, '\0');
@@ -171,20 +174,32 @@ std::string npy_header(const Tensor& tensor, int64_t letters) {
   return std::string(magic).append(version_and_size, 4) + text;
 }
 
-/// libzip would remove the file instead. False, with errno set, on a failure.
-bool write_empty_zip(const std::string& path) {
-  constexpr char end_record[22] = "PK\5\6";
-  const std::string partial = fmt::format("{}.{}", path, getpid());
-  std::FILE* file = std::fopen(partial.c_str(), "wbx");
-  if (file == nullptr) return false;
-  const bool written = std::fwrite(end_record, sizeof end_record, 1, file) == 1;
-  if (std::fclose(file) == 0 && written && std::rename(partial.c_str(), path.c_str()) == 0) {
-    return true;
-  }
-  const int cause = errno;
-  std::remove(partial.c_str());
-  errno = cause;
-  return false;
+using Archive = std::unique_ptr<zip_t, void (*)(zip_t*)>;
+
+/// Null on a failure, with its `reason`.
+Archive open_archive(const std::string& path, int flags, std::string& reason) {
+  int code = 0;
+  Archive archive(zip_open(path.c_str(), flags, &code), zip_discard);
+  zip_error_t error;
+  zip_error_init_with_code(&error, code);
+  reason = zip_error_strerror(&error);
+  zip_error_fini(&error);
+  return archive;
+}
+
+Tensor read_entry(zip_t* archive, const zip_stat_t& entry) {
+  const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(
+      zip_fopen_index(archive, entry.index, 0), zip_fclose);
+  if (!file) fail(zip_strerror(archive));
+  const auto read = [&](void* to, size_t bytes) {
+    const zip_int64_t count = zip_fread(file.get(), to, bytes);
+    if (count < 0) fail(zip_file_strerror(file.get()));
+    return std::cmp_equal(count, bytes);
+  };
+  Tensor tensor = read_array(read, entry.size);
+  char beyond = 0;
+  read(&beyond, 1);  // The checksum is compared at the end.
+  return tensor;
 }
 
 }  // namespace
@@ -197,10 +212,33 @@ Tensor read_npy(const std::string& path) {
     const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rb"),
                                                                std::fclose);
     if (!file) throw Error(ErrorCode::io, std::strerror(errno));
-    return read_array(file.get(), size);
+    return read_array(
+        [&](void* to, size_t bytes) { return std::fread(to, 1, bytes, file.get()) == bytes; },
+        size);
   } catch (const Error& error) {
     throw Error(error.code(), fmt::format("cannot read '{}': {}", path, error.what()));
   }
+}
+
+TensorMap read_npz(const std::string& path) {
+  std::string reason;
+  const Archive archive = open_archive(path, ZIP_RDONLY, reason);
+  if (!archive) throw Error(ErrorCode::io, fmt::format("cannot read '{}': {}", path, reason));
+  TensorMap arrays;
+  for (zip_int64_t index = 0; index < zip_get_num_entries(archive.get(), 0); ++index) {
+    std::string name;
+    try {
+      zip_stat_t entry;
+      if (zip_stat_index(archive.get(), index, 0, &entry) != 0) fail(zip_strerror(archive.get()));
+      name = entry.name;
+      if (name.ends_with(".npy")) name.resize(name.size() - 4);
+      arrays.emplace(name, read_entry(archive.get(), entry));
+    } catch (const Error& error) {
+      throw Error(error.code(),
+                  fmt::format("cannot read '{}' in '{}': {}", name, path, error.what()));
+    }
+  }
+  return arrays;
 }
 
 bool lacks_types(const TensorMap& tensors) {
@@ -229,23 +267,12 @@ void write_npz(const std::string& path, const Arrays& arrays) {
     return Error(ErrorCode::io, fmt::format("cannot write '{}': {}", path, reason));
   };
   // libzip writes a temporary file when the archive is closed, and then renames it.
-  std::error_code absent;
-  const std::filesystem::path linked = std::filesystem::canonical(path, absent);
-  const std::string target = absent ? path : linked.string();
-  if (arrays.empty()) {
-    if (!write_empty_zip(target)) throw failure(std::strerror(errno));
-    return;
-  }
-  int code = 0;
-  std::unique_ptr<zip_t, void (*)(zip_t*)> archive(
-      zip_open(target.c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code), zip_discard);
-  if (!archive) {
-    zip_error_t error;
-    zip_error_init_with_code(&error, code);
-    const std::string reason = zip_error_strerror(&error);
-    zip_error_fini(&error);
-    throw failure(reason.c_str());
-  }
+  // It would remove an empty one instead.
+  constexpr char end_record[22] = "PK\5\6";
+  if (arrays.empty()) return write_file(path, {end_record, sizeof end_record});
+  std::string reason;
+  Archive archive = open_archive(follow_links(path), ZIP_CREATE | ZIP_TRUNCATE, reason);
+  if (!archive) throw failure(reason.c_str());
 
   // Both are read when the archive is closed.
   std::deque<std::string> headers;

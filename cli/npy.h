@@ -11,6 +11,8 @@ namespace tempra::cli {
 /// Reads a .npy file of any byte order and layout. Two-byte void, which is how NumPy saves
 /// ml_dtypes' bfloat16, is read as bfloat16, and one-byte void as float8_e4m3fn.
 Tensor read_npy(const std::string& path);
+/// Reads all the arrays of a .npz file, compressed or not.
+TensorMap read_npz(const std::string& path);
 
 /// A .npy file has most 8-bit floats and all narrower types as one-byte void. Whether one was read.
 bool lacks_types(const TensorMap& tensors);

@@ -76,6 +76,22 @@ void print_candidates(const Json& layers) {
   }
 }
 
+/// What `auto` reached, and the nodes that are wider than was asked for.
+void print_precision(const Json& precision) {
+  if (precision.contains("error")) {
+    fmt::print("\nThe error on the samples held back is {:.2e}, within {:g}.\n",
+               precision.at("error").get<double>(), precision.at("tolerance").get<double>());
+  }
+  if (precision.at("kept").empty()) return;
+  Table table = {{"kept in", "node", "because"}};
+  for (const Json& kept : precision.at("kept")) {
+    table.push_back(
+        {text_of(kept.at("precision")), text_of(kept.at("name")), text_of(kept.at("reason"))});
+  }
+  fmt::print("\n");
+  print_table(table);
+}
+
 uint64_t peak_resident_bytes() {
   rusage usage = {};
   getrusage(RUSAGE_SELF, &usage);
@@ -131,6 +147,7 @@ void print_inspection(const std::string& inspection, const Arguments& arguments)
   }
   fmt::print("\n");
   print_table(layers);
+  print_precision(engine.at("precision"));
 }
 
 void print_build(const Engine& engine, const std::string& path, double seconds) {
@@ -138,6 +155,7 @@ void print_build(const Engine& engine, const std::string& path, double seconds) 
   const size_t layers = inspection.at("layers").size();
   fmt::print("Built {} for {} in {:.1f} s: {} layer{}, {}\n", printable(path), engine.device().id(),
              seconds, layers, layers == 1 ? "" : "s", describe_memory(inspection.at("memory")));
+  print_precision(inspection.at("precision"));
 }
 
 void print_benchmark(const Engine& engine, const Benchmark& benchmark, const Arguments& arguments) {

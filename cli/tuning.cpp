@@ -23,7 +23,9 @@ void catch_once(int signal, struct sigaction& previous) {
 
 Tuning::Tuning(const Arguments& arguments) : options_(build_options(arguments)) {
   if (is_engine_file(arguments.model) &&
-      (!arguments.precision.empty() || !arguments.shapes.empty())) {
+      (!arguments.precision.empty() || !arguments.shapes.empty() || arguments.tolerance != 0 ||
+       !arguments.layer_precisions.empty() || !arguments.calibration.empty() ||
+       !arguments.save_calibration.empty())) {
     throw UsageError(
         fmt::format("'{}' is an engine, whose precision and shapes are fixed; give the ONNX model "
                     "to change them",

@@ -65,7 +65,7 @@ class Device : public sdk::Device {
     for (const Offer& offer : find_offers(region)) {
       if (offer.is_listed && !offer.is_listed()) continue;
       uint32_t flags = TEMPRA_TACTIC_DETERMINISTIC | (offer.fallback ? TEMPRA_TACTIC_FALLBACK : 0);
-      tactics.push_back({offer.name, offer.source, flags});
+      tactics.push_back({offer.name, offer.source, flags | offer.flags});
     }
     return tactics;
   }

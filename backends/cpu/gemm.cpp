@@ -27,6 +27,10 @@ class Runner {
         batches_(gemm_.a_batches.size()),
         outlet_(epilogue.bind(schedule, kMostRows * round_up(kMostColumns, tiling.width()),
                               gemm_.columns % simd().lanes != 0)) {
+    if (gemm_.packed) {
+      expanded_ =
+          schedule.reserve_for_each_thread(tiling.depth * tiling.width() * int64_t{sizeof(float)});
+    }
     cut_terms();
     cut_result(schedule.threads());
   }
@@ -96,7 +100,9 @@ class Runner {
     int lanes = simd().lanes;
     int64_t padded = round_up(gemm_.columns, lanes);
     const float* b = gemm_.b.data<float>(launch) + gemm_.b_batches.offset(batch) * depth_ * padded;
-    auto panel_at = [&](int64_t column, const Slab& slab) {
+    auto* expanded = launch.at<float>(expanded_, member);
+    auto panel_at = [&](int64_t column, const Slab& slab) -> const float* {
+      if (gemm_.packed) return expanded;
       return b + column * depth_ + slab.first_term * std::min(width, padded - column);
     };
 
@@ -109,6 +115,11 @@ class Runner {
       const Slab& slab = slabs_[s];
       bool last = s + 1 == slabs_.size();
       for (int64_t column = columns.begin; column < end; column += width) {
+        if (gemm_.packed) {
+          gemm_.packed->expand(launch,
+                               {slab.first_term, slab.terms, column, std::min(width, end - column)},
+                               expanded);
+        }
         const float* next = column + width < end ? panel_at(column + width, slab)
                             : last ? panel_at(end < gemm_.columns ? end : 0, slabs_[0])
                                    : panel_at(columns.begin, slabs_[s + 1]);
@@ -144,6 +155,7 @@ class Runner {
   int64_t rows_;
   int64_t batches_;
   Outlet outlet_;
+  Area expanded_;
   std::vector<Segment> segments_;
   std::vector<Slab> slabs_;
   int64_t depth_ = 0;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "epilogue.h"
-#include "operand.h"
+#include "packed.h"
 
 namespace tempra::cpu {
 
@@ -24,6 +24,7 @@ struct Gemm {
   Axes b_batches;
   /// Their results lie side by side, as a convolution's groups do, and not one under another.
   bool side_by_side = false;
+  std::optional<PackedWeights> packed;  ///< In the place of `b`.
 };
 
 struct Tiling {

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "ir/encoding.h"
+
 namespace tempra::cpu {
 namespace {
 
@@ -62,6 +64,14 @@ void pack_part(const Matrices& layout, DType dtype, void* from, float* to, int64
   int64_t matrix = part / panels;
   from = advance(from, layout.matrices.offset(matrix), static_cast<int64_t>(dtype_size(dtype)));
   pack_panel(layout, dtype, from, part % panels * width, width, to + matrix * layout.packed_size());
+}
+
+ir::ValueId encoded_weight_or_itself(const sdk::Region& region, ir::ValueId value) {
+  const ir::Node* node = region.graph.producer(value);
+  bool decodes = node != nullptr && ir::is_decoding(*node) &&
+                 find_own_weight(region, node->inputs[0]) >= 0 &&
+                 ir::find_users(region.graph)[value].size() == 1;
+  return decodes ? node->inputs[0] : value;
 }
 
 }  // namespace
@@ -146,12 +156,21 @@ Operand Operand::copied(const ir::Graph& graph, ir::ValueId value, int axis, Sha
   return operand;
 }
 
+Operand Operand::unwidened(const ir::Graph& graph, ir::ValueId value, int axis, Shape before,
+                           Shape after) {
+  if (before.empty() && is_adjacent(graph, value, axis)) return any(graph, value);
+  Operand operand = copied(graph, value, axis, std::move(before), std::move(after));
+  operand.widens_ = false;
+  return operand;
+}
+
 Array Operand::bind(Schedule& schedule) const {
   if (view_) {
     int64_t offset = schedule.size(view_->offset) * static_cast<int64_t>(dtype_size(type_.dtype));
     return {view_->buffer, {}, offset, schedule.sizes(view_->strides), type_.dtype};
   }
-  Array array{.strides = schedule.sizes(strides_), .dtype = wide(type_.dtype)};
+  Array array{.strides = schedule.sizes(strides_),
+              .dtype = widens_ ? wide(type_.dtype) : type_.dtype};
   auto size = static_cast<int64_t>(dtype_size(array.dtype));
   Ints padded = with_last(schedule.sizes(padded_), axis_);
   int64_t bytes = element_count(padded) * size;
@@ -200,11 +219,14 @@ int find_own_weight(const sdk::Region& region, ir::ValueId value) {
 
 Panels::Panels(const sdk::Region& region, ir::ValueId value, int64_t width, Describe describe)
     : shape_(region.graph.shape(value)),
-      dtype_(region.graph.dtype(value)),
-      operand_(Operand::any(region.graph, value)),
+      source_(encoded_weight_or_itself(region, value)),
+      dtype_(region.graph.dtype(source_)),
+      operand_(Operand::any(region.graph, source_)),
       width_(width),
       describe_(std::move(describe)),
-      packed_input_(find_own_weight(region, value)) {}
+      packed_input_(find_own_weight(region, source_)) {
+  if (source_ != value) codes_ = region.graph.type(operand_.view()->buffer).size().value();
+}
 
 Matrices Panels::weights() const {
   return describe_(evaluate(shape_), evaluate(operand_.view()->strides));
@@ -226,11 +248,15 @@ sdk::Packing Panels::packing(uint32_t input) const {
 void Panels::pack(const void* from, void* to) const {
   Matrices layout = weights();
   int64_t width = width_ > 0 ? width_ : layout.columns;
-  void* first = advance(const_cast<void*>(from), operand_.view()->offset.value(),
-                        static_cast<int64_t>(dtype_size(dtype_)));
+  DType dtype = codes_ > 0 ? DType::float32 : dtype_;
+  std::vector<float> decoded(codes_);
+  Tensor codes = Tensor::view(const_cast<void*>(from), dtype_, {codes_});
+  for (int64_t i = 0; i < codes_; ++i) decoded[i] = static_cast<float>(get_double(codes, i));
+  void* first = advance(codes_ > 0 ? decoded.data() : codes.data(), operand_.view()->offset.value(),
+                        static_cast<int64_t>(dtype_size(dtype)));
   int64_t parts = layout.matrices.size() * divide_up(layout.columns, width);
   for (int64_t part = 0; part < parts; ++part) {
-    pack_part(layout, dtype_, first, static_cast<float*>(to), width, part);
+    pack_part(layout, dtype, first, static_cast<float*>(to), width, part);
   }
 }
 

@@ -49,6 +49,10 @@ class Operand {
   static Operand copied(const ir::Graph& graph, ir::ValueId value, int axis, Shape before = {},
                         Shape after = {});
 
+  /// As `copied`, but in its own dtype, and in place if it lies so already.
+  static Operand unwidened(const ir::Graph& graph, ir::ValueId value, int axis, Shape before = {},
+                           Shape after = {});
+
   /// Nothing if the operand is copied.
   const std::optional<sdk::View>& view() const { return view_; }
   /// Adds the step that makes the copy, if there is one.
@@ -59,6 +63,7 @@ class Operand {
   std::optional<sdk::View> view_;
   sdk::LoopProgram copy_;
   int axis_ = 0;
+  bool widens_ = true;
   Shape before_;
   Shape padded_;
   Shape strides_;
@@ -105,11 +110,13 @@ class Panels {
   Matrices weights() const;
 
   Shape shape_;
+  ir::ValueId source_;  // The value, or the bytes that it decodes if those are a weight.
   DType dtype_;
   Operand operand_;
   int64_t width_;
   Describe describe_;
   int packed_input_ = -1;
+  int64_t codes_ = 0;  // How many such bytes there are.
 };
 
 /// The place among the inputs of the weight that `value` is a view of, if nothing else reads it and

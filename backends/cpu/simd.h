@@ -112,6 +112,18 @@ struct RunningSoftmax {
   float sum;
 };
 
+/// Rows of packed weights that share their scales and zeros; see ir::Op::unpack.
+struct PackedRows {
+  const uint8_t* codes;  ///< Of the matrix's first row.
+  int64_t step;
+  int bits;
+  int64_t begin;
+  int64_t end;
+  int64_t columns;
+  const float* scales;  ///< Both are filled up to whole vectors, with 0.
+  const float* zeros;
+};
+
 struct Simd {
   static constexpr int kMostRows = 8;
   static constexpr int kMostVectors = 4;
@@ -130,6 +142,8 @@ struct Simd {
 
   /// For any tile that fits within one of `shapes`, by its rows and vectors less 1.
   std::array<std::array<ProductFunction, kMostVectors>, kMostRows> product;
+  /// Writes each row in whole vectors.
+  void (*unpack)(const PackedRows& rows, float* to);
   WindowFunction depthwise;
   WindowFunction window_sum;
   WindowFunction window_max;

@@ -1,6 +1,7 @@
 #include "tactics.h"
 
 #include "epilogue.h"
+#include "ir/encoding.h"
 #include "operand.h"
 #include "sdk/staged.h"
 
@@ -111,7 +112,8 @@ Offers offer_anchored(const sdk::Region& region, const ir::Node& anchor) {
 }  // namespace
 
 bool has_channels_last(const ir::Graph& graph, const ir::Node& anchor) {
-  return is_adjacent(graph, anchor.inputs[0], 1) ||
+  auto codes = ir::find_codes(graph, anchor);
+  return is_adjacent(graph, codes ? (*codes)[0] : anchor.inputs[0], 1) ||
          Epilogue(graph, anchor, 1).columns_are_adjacent();
 }
 

@@ -18,6 +18,7 @@ struct Offer {
   std::string source = "own";
   /// Whether a build may choose it; always, if this is empty. A saved engine loads it regardless.
   std::function<bool()> is_listed;
+  uint32_t flags = 0;  ///< Any beyond those that all have.
 };
 
 using Offers = std::vector<Offer>;

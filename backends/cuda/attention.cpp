@@ -35,7 +35,7 @@ struct Operand {
 };
 
 struct Arguments {
-  std::array<Operand, 5> operands;  // q, k, v, out, mask
+  std::array<Operand, 6> operands;  // q, k, v, out, factors, mask
   int batches, heads, group, queries, keys;
   float scale;
 };
@@ -129,6 +129,39 @@ Placement place_mask(Recipe& recipe, ir::ValueId value) {
   return {*mask, type.dtype};
 }
 
+/// The output and the factors, where all that follows the anchor is to scale and encode its result.
+std::optional<std::array<Placement, 2>> match_encoding(const Recipe& recipe,
+                                                       const ir::Node& anchor) {
+  using sdk::Instruction;
+  const ir::Graph& graph = recipe.graph;
+  auto program = sdk::lower_epilogue({graph}, anchor, {graph.outputs[0]});
+  auto steps = program ? sdk::find_unencoded(*program, program->stores[0].value) : std::nullopt;
+  if (!program || !steps || recipe.target.capability < 89) return std::nullopt;
+  const std::vector<Instruction>& all = program->instructions;
+  auto is = [](const Instruction& it, ir::Opcode fn) {
+    return it.kind == Instruction::apply && it.fn == fn;
+  };
+  if (!is(all[*steps], ir::Opcode::mul)) return std::nullopt;
+  const Instruction& widened = all[all[*steps].operands[0]];
+  const Instruction& load = all[all[*steps].operands[1]];
+  if (!is(widened, ir::Opcode::cast) || widened.operands[0] != program->anchor ||
+      load.kind != Instruction::load || load.guard != sdk::kNoRegister) {
+    return std::nullopt;
+  }
+  auto output = sdk::address_view(*program, program->stores[0].address, 4);
+  auto factors = sdk::address_view(*program, load.address, 4);
+  auto aligned = [](const Dim& dim) { return dim.divisible_by(16); };
+  const Shape& shape = graph.shape(anchor.output());
+  if (!output || !factors || !has_vector_rows(*output, shape) || !aligned(shape[3]) ||
+      !aligned(output->offset) || !std::all_of(&output->strides[0], &output->strides[3], aligned) ||
+      factors->strides[2] != 0 || !factors->strides[3].is_constant()) {
+    return std::nullopt;
+  }
+  output->buffer = graph.outputs[0];
+  factors->buffer = load.buffer;
+  return {{{{*output, graph.dtype(graph.outputs[0])}, {*factors, load.dtype}}}};
+}
+
 std::string mask_definitions(const Placement& mask) {
   std::string value = "(float)(stored)";
   if (mask.dtype == DType::boolean) value = "((stored) ? 0.0f : NEGATIVE_INFINITY)";
@@ -151,7 +184,10 @@ std::string source(const ir::Node& anchor, const Sizes& sizes, Tiling tiling,
       "#define GUARD {}\n#define SCALE_FIRST {}\n",
       sizes.depth.value(), sizes.value_depth.value(), tiling.rows, tiling.keys,
       anchor.integer("causal"), anchor.integer("guard"), masked || !(anchor.real("scale") > 0));
-  if (masked) text += mask_definitions(operands[4]);
+  if (masked) text += mask_definitions(operands[5]);
+  if (dtype_size(operands[3].dtype) == 1)
+    text += fmt::format("#define ENCODE encode_{}\n#define FACTOR_STEP {}\n",
+                        dtype_name(operands[3].dtype), operands[4].view.strides[3].value());
   if (tiling.kind == Kind::brief) {
     return text + fmt::format("#define WARPS {}\n", tiling.warps) + kCommonSource + kShortSource;
   }
@@ -182,8 +218,14 @@ void write(Recipe& recipe, const ir::Node& anchor, Tiling tiling) {
   const Shape& result = graph.shape(anchor.output());
   auto epilogue = match_epilogue(recipe.region, anchor);
   bool direct = epilogue && epilogue->is_empty() && has_vector_rows(epilogue->output, result);
-  operands.push_back(
-      {direct ? epilogue->output : recipe.hold(anchor.output(), dense_strides(result)), dtype});
+  bool may_encode = is_half(dtype) && tiling.kind != Kind::brief;
+  if (auto encoding = may_encode ? match_encoding(recipe, anchor) : std::nullopt) {
+    operands.insert(operands.end(), encoding->begin(), encoding->end());
+    direct = true;
+  } else {
+    sdk::View out = direct ? epilogue->output : recipe.hold(anchor.output(), dense_strides(result));
+    operands.insert(operands.end(), 2, {out, dtype});  // The factors go unread.
+  }
   if (anchor.inputs.size() == 4) operands.push_back(place_mask(recipe, anchor.inputs[3]));
   Sizes sizes(graph, anchor);
   Function kernel = recipe.function(source(anchor, sizes, tiling, operands), tiling.threads(),

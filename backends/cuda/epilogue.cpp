@@ -6,6 +6,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "cuda/product.h"
+#include "ir/encoding.h"
 
 namespace tempra::cuda {
 namespace {
@@ -45,7 +46,7 @@ std::optional<Epilogue> Epilogue::of(const ir::Graph& graph, const ir::Node& anc
 }
 
 std::optional<Epilogue> Epilogue::of(const ir::Graph& graph, const ir::Node& anchor, int lanes) {
-  return of(graph, anchor, lanes, {graph.outputs[0]});
+  return of(graph, anchor, lanes, sdk::target_of(graph));
 }
 
 std::optional<Epilogue> Epilogue::spreading(const ir::Graph& graph, ir::ValueId gate, int lanes) {
@@ -129,7 +130,9 @@ int GeneratedCode::add(const std::string& name, const Epilogue& epilogue, bool s
       members += fmt::format("{} v{};\n", printer.vector_type(it.dtype), r);
       fetches += fmt::format("fetched.v{} = {};\n", r, printer.vector_load(r));
       body += printer.unpack(r, fmt::format("fetched.v{}", r));
-      registers += static_cast<int>(dtype_size(it.dtype)) * lanes / 4;
+      // A quantized product has several vectors along its columns, and chunks share those loads.
+      int sharers = region_.is_constant(it.buffer) && ir::has_byte_product(region_.graph) ? 2 : 1;
+      registers += static_cast<int>(dtype_size(it.dtype)) * lanes / 4 / sharers;
     } else if (lanes == 1 && it.kind == Instruction::load && it.guard == sdk::kNoRegister &&
                it.address.indirect.empty()) {
       members += fmt::format("{} v{};\n", sdk::register_type(it.dtype), r);
@@ -149,7 +152,8 @@ int GeneratedCode::add(const std::string& name, const Epilogue& epilogue, bool s
           "FUNCTION void finish(float (&values)[{}], const Fetched& fetched, idx row, u32 column, "
           "PARAMETERS) {{\n{}{}{}}}\n",
           members, opening, fetches, lanes, opening, body, stores ? printer.stores() : ""));
-  if (stores) buffers_.push_back(store.buffer);
+  for (size_t i = 0; stores && i < program.stores.size(); ++i)
+    buffers_.push_back(program.stores[i].buffer);
   return registers;
 }
 
@@ -194,7 +198,8 @@ std::string GeneratedCode::source() const {
     parameters += fmt::format("i64 size{}, ", id);
     arguments += fmt::format("size{}, ", id);
   }
-  return sdk::Printer::common_prelude(sdk::Dialect::cuda, is_half(graph.dtype(graph.outputs[0]))) +
+  bool narrow = sdk::Printer::is_narrow(graph, graph.dtype(graph.outputs[0]));
+  return sdk::Printer::common_prelude(sdk::Dialect::cuda, narrow) +
          fmt::format(
              "\n#define PARAMETERS {}OUTPUT(u32, fault), u32 tag\n#define ARGUMENTS {}fault, tag\n",
              parameters, arguments) +

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/dtype.h"
 #include "base/error.h"
 #include "cuda/own_kernels.h"
 #include "cuda/tensor_map.h"
-#include "ir/builder.h"
+#include "ir/encoding.h"
 
 namespace tempra::cuda {
 namespace {
@@ -25,12 +26,12 @@ bool fits_copy_engine(const Window& w) {
   return fits;
 }
 
-std::optional<Windows> convolution(const ir::Graph& graph, const ir::Node& conv) {
+std::optional<Windows> convolution(const ir::Graph& graph, const ir::Node& conv, int64_t element) {
   auto window = Window::of(graph, conv);
   if (!window) return std::nullopt;
   const Shape& result = graph.shape(conv.output());
   Windows windows{&conv,
-                  static_cast<int64_t>(dtype_size(graph.dtype(conv.output()))),
+                  element,
                   result[0] * spatial(result)[0] * spatial(result)[1],
                   result[1].value(),
                   graph.shape(conv.inputs[1])[1].value(),
@@ -47,7 +48,8 @@ std::optional<Windows> convolution(const ir::Graph& graph, const ir::Node& conv)
   if (windows.channels % windows.vector() == 0 && windows.channels > windows.vector() &&
       fits_copy_engine(*window))
     return windows;
-  if (window->dilations != Pair{1, 1} || std::min(window->before[0], window->before[1]) < 0)
+  if (element == 1 || window->dilations != Pair{1, 1} ||
+      std::min(window->before[0], window->before[1]) < 0)
     return std::nullopt;
   auto [band, step] = window->strides;
   windows.folded_channels = windows.channels;
@@ -122,21 +124,31 @@ CUtensorMap map_left(const Windows& windows, const Image& image, DType dtype, in
 
 std::optional<Windows> Windows::of(const sdk::Region& region, const ir::Node& anchor) {
   const ir::Graph& graph = region.graph;
-  if ((anchor.op != Op::matmul && anchor.op != Op::conv) ||
-      !suits_tensor_cores(region, graph.dtype(anchor.output())) ||
-      !find_sole_weight(region, anchor.inputs[1])) {
+  if (anchor.op != Op::matmul && anchor.op != Op::conv) return std::nullopt;
+  auto codes = ir::find_codes(graph, anchor);
+  auto operands = codes.value_or(std::array{anchor.inputs[0], anchor.inputs[1]});
+  DType dtype = graph.dtype(operands[0]);
+  if ((!codes && !suits_tensor_cores(region, dtype)) || !find_sole_weight(region, operands[1]))
     return std::nullopt;
-  }
+  auto element = static_cast<int64_t>(dtype_size(dtype));
+  std::optional<Windows> windows;
   auto plain = Product::of(graph, anchor);
-  if (plain && plain->batch == 1 && is_vector_multiple(plain->k, plain->dtype)) {
-    return Windows{&anchor, static_cast<int64_t>(dtype_size(plain->dtype)), plain->m,
-                   plain->n.value(), plain->k.value()};
+  if (plain && plain->batch == 1 && is_vector_multiple(plain->k, dtype)) {
+    windows = {&anchor, element, plain->m, plain->n.value(), plain->k.value()};
+  } else if (anchor.op == Op::conv) {
+    windows = convolution(graph, anchor, element);
   }
-  return anchor.op == Op::conv ? convolution(graph, anchor) : std::nullopt;
+  constexpr int64_t kMostIntegerTerms = 1 << 16;  // More could overflow their int32 sum.
+  if (!windows || (is_integer(dtype) && windows->steps() * windows->step() > kMostIntegerTerms))
+    return std::nullopt;
+  windows->operands = operands;
+  return windows;
 }
 
 std::string Windows::source() const {
-  return fmt::format("#define COLUMNS {}\n#define STEPS {}\n", columns, steps()) +
+  int64_t slices = std::min<int64_t>((channels * element + 31) / 32, 4);
+  return fmt::format("#define COLUMNS {}\n#define STEPS {}\n#define SLICES {}\n", columns, steps(),
+                     slices) +
          (slides ? window.definitions() : "") + (group_width != 0 ? "#define GROUPED\n" : "") +
 #include "hopper_left.cuh.inc"
       ;
@@ -145,7 +157,7 @@ std::string Windows::source() const {
 Image place_left(Recipe& recipe, const Windows& windows) {
   if (windows.folded_channels != 0) return fold_image(recipe, windows);
   const ir::Graph& graph = recipe.graph;
-  ir::ValueId left = windows.anchor->inputs[0];
+  ir::ValueId left = windows.operands[0];
   if (!windows.slides) {
     auto view = sdk::find_view(recipe.memory, left);
     if (view && !is_aligned(*view, windows.vector())) view.reset();
@@ -167,7 +179,7 @@ Image place_left(Recipe& recipe, const Windows& windows) {
 
 HopperLaunch::HopperLaunch(const Windows& windows, const Image& image, int tile_rows,
                            const Call& call, Symbols symbols) {
-  DType dtype = call.region.graph.dtype(windows.anchor->output());
+  DType dtype = call.region.graph.dtype(windows.operands[0]);
   start = call.start(image.view, dtype, symbols);
   map = map_left(windows, image, dtype, tile_rows, start, symbols);
   sizes = {static_cast<int>(windows.rows.evaluate(symbols)),

@@ -24,6 +24,8 @@ struct Windows {
   /// Nonzero for a convolution in narrow groups of this many channels, in and out. A tile is then a
   /// step wide and reads only the channels at its own place, with zeros between the groups.
   int64_t group_width = 0;
+  /// The anchor's own, or the bytes of a quantized product.
+  std::array<ir::ValueId, 2> operands{};
 
   /// Nothing where the kernel cannot take the anchor.
   static std::optional<Windows> of(const sdk::Region& region, const ir::Node& anchor);

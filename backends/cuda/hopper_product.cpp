@@ -34,7 +34,7 @@ void add(Recipe& recipe, const Windows& windows, const HopperTiling& tiling, con
   int ahead = std::max(1, spare / std::max(1, pass.fetched_registers));
   int stages = tiling.stages(recipe.target, windows.steps());
   std::string source = pass.code.source() +
-                       tensor_core_source(recipe.graph.dtype(windows.anchor->output())) +
+                       tensor_core_source(recipe.graph.dtype(windows.operands[0])) +
                        hopper_source() + wgmma_source("multiply", tiling.columns) +
                        windows.source() + pass.norm_source;
   source += fmt::format(
@@ -124,6 +124,7 @@ Tactics list(const Target& target, const sdk::Region& region, const ir::Node& an
            add(recipe, it, tiling,
                plain_pass(recipe, it, Epilogue::of(recipe.graph, anchor, kLanes).value()));
          }});
+    if (windows->element == 1) tactics.back().description.flags |= TEMPRA_TACTIC_8_BIT;
   }
   return tactics;
 }

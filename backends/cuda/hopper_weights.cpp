@@ -13,6 +13,7 @@ namespace {
 
 int64_t padded(int64_t columns) { return (columns + 31) / 32 * 32; }
 
+uint8_t rounded(uint8_t bits) { return bits; }
 uint16_t rounded(uint16_t bits) { return bits; }
 
 /// To TF32: tensor cores would truncate.
@@ -157,9 +158,10 @@ ir::ValueId pack_weights(Recipe& recipe, const Windows& windows, bool after_prod
     source.offsets[packed_place(k)] = plain[k];
   }
   return recipe.repack(
-      windows.anchor->inputs[1],
+      windows.operands[1],
       {static_cast<uint64_t>(packed_bytes(windows)), "hopper " + source.name()},
       [source, element = windows.element](const char* from, sdk::Weights, char* to) {
+        if (element == 1) return source.copy<uint8_t>(from, to);
         element == 2 ? source.copy<uint16_t>(from, to) : source.copy<uint32_t>(from, to);
       });
 }

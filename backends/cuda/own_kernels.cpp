@@ -1,5 +1,6 @@
 #include "cuda/own_kernels.h"
 
+#include <map>
 #include <numeric>
 
 #include "base/dtype.h"
@@ -24,10 +25,12 @@ std::string sizes_source(const std::vector<std::pair<std::string_view, Dim>>& si
 }
 
 std::string tensor_core_source(DType dtype) {
-  std::string_view element = dtype == DType::float16    ? "f16"
-                             : dtype == DType::bfloat16 ? "bf16"
-                                                        : "tf32";
-  return fmt::format("#define ELEMENT {}\n", element) + vector_source(dtype) +
+  static const std::map<DType, std::string_view> elements = {
+      {DType::float16, "f16"}, {DType::bfloat16, "bf16"}, {DType::float32, "tf32"},
+      {DType::int8, "s8"},     {DType::uint8, "u8"},      {DType::float8_e4m3fn, "e4m3"}};
+  return fmt::format("#define ELEMENT {}\n#define INTEGERS {}\n", elements.at(dtype),
+                     is_integer(dtype)) +
+         vector_source(dtype) +
 #include "tensor_core.cuh.inc"
       ;
 }
@@ -48,16 +51,16 @@ std::string wgmma_source(const std::string& name, int columns, Operands operands
                                        : fmt::format("%{}", next + 2);
   std::string instruction = fmt::format(
       R"("{{ .reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}" )"
-      R"(PRODUCT_DEPTH PRODUCT_TYPES " {{{}}}, {}, %{}, p, 1, 1" {} "; }}")",
+      R"(PRODUCT_DEPTH PRODUCT_TYPES " {{{}}}, {}, %{}, p" NOT_NEGATED {} "; }}")",
       next + 1, columns, join(sums, ", ", [](int i) { return fmt::format("%{}", i); }), left, next,
       operands == Operands::shared              ? "NOT_TRANSPOSED"
       : operands == Operands::left_in_registers ? R"(", 0")"
                                                 : R"(", 1")");
   return fmt::format(
-      "FUNCTION void {}(float (&sums)[{}], {}, u64 right, bool accumulate) {{\n"
+      "FUNCTION void {}(Sum (&sums)[{}], {}, u64 right, bool accumulate) {{\n"
       "asm volatile({}\n: {}\n: \"l\"(right), \"r\"((int)accumulate), {});\n}}\n",
       name, sums.size(), left_in_registers ? "const u32 (&left)[4]" : "u64 left", instruction,
-      join(sums, ", ", [](int i) { return fmt::format(R"("+f"(sums[{}]))", i); }),
+      join(sums, ", ", [](int i) { return fmt::format("SUM_REGISTER(sums[{}])", i); }),
       left_in_registers ? R"("r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]))"
                         : R"("l"(left))");
 }

@@ -14,8 +14,8 @@ std::string vector_source(DType dtype);
 /// The macro SIZES, which declares these constants in a function that has PARAMETERS.
 std::string sizes_source(const std::vector<std::pair<std::string_view, Dim>>& sizes);
 
-/// Those of vector_source and tensor_core.cuh, for such a dtype. It goes after the generator's
-/// prelude.
+/// Those of vector_source and tensor_core.cuh, for such a dtype or an 8-bit one. It goes after the
+/// generator's prelude.
 std::string tensor_core_source(DType dtype);
 /// hopper.cuh, which goes after that.
 std::string hopper_source();

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/encoding.h"
+
 namespace tempra::cuda {
 namespace {
 
@@ -66,16 +68,18 @@ bool is_elementwise_from(const ir::Graph& graph, ir::ValueId source, ir::ValueId
 }
 
 bool is_one_layer(const ir::Graph& graph, const ir::Node& anchor) {
-  if (graph.outputs.size() > 1) return false;
-  if (anchor.op == Op::scatter) return true;
+  sdk::Placed target = sdk::target_of(graph);
+  if (graph.outputs.size() > 1 && target.beside < 0) return false;
+  if (anchor.op == Op::scatter) return graph.outputs.size() == 1;
   bool takes_views = anchor.op == Op::matmul || anchor.op == Op::conv ||
                      anchor.op == Op::attention || anchor.op == Op::window_reduce;
   for (ir::ValueId operand : takes_views ? anchor.inputs : std::vector<ir::ValueId>()) {
     const ir::Node* node = graph.producer(operand);
-    while (node != nullptr && ir::is_view(node->op)) node = graph.producer(node->inputs[0]);
-    if (node != nullptr && node->op != Op::constant) return false;
+    while (node != nullptr && (ir::is_view(node->op) || ir::is_decoding(*node)))
+      node = graph.producer(node->inputs[0]);
+    if (node != nullptr && node->op != Op::constant && node->op != Op::unpack) return false;
   }
-  return sdk::lower_epilogue({graph}, anchor, {graph.outputs[0]}).has_value();
+  return sdk::lower_epilogue({graph}, anchor, target).has_value();
 }
 
 bool is_plain_convolution(const sdk::Region& region, const ir::Node& anchor) {

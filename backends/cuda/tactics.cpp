@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "cuda/product.h"
+#include "ir/encoding.h"
 #include "sdk/updates.h"
 
 namespace tempra::cuda {
@@ -44,8 +45,9 @@ Tactics loop_tactics(const sdk::Region& region) {
 /// layout, nothing is then worth compiling.
 bool belongs_in_channels_last(const sdk::Region& region, const ir::Node& anchor) {
   const ir::Graph& graph = region.graph;
-  DType dtype = graph.dtype(anchor.output());
-  return is_half(dtype) && is_plain_convolution(region, anchor) &&
+  bool narrow = is_half(graph.dtype(anchor.output())) || ir::find_codes(graph, anchor);
+  DType dtype = DType::float16;
+  return narrow && is_plain_convolution(region, anchor) &&
          is_vector_multiple(graph.shape(anchor.inputs[0])[1], dtype) &&
          is_vector_multiple(graph.shape(anchor.output())[1], dtype);
 }
@@ -65,7 +67,9 @@ Tactics list_tactics(const Target& target, const sdk::Region& region) {
   Tactics tactics;
   auto append = [&](Tactics more) { tactics.insert(tactics.end(), more.begin(), more.end()); };
   auto anchors = sdk::find_anchors(region.graph);
-  if (region.graph.outputs.size() > 1 && anchors.size() < 2) return {};
+  bool beside = sdk::target_of(region.graph).beside >= 0;
+  bool bytes = ir::has_byte_product(region.graph);
+  if (region.graph.outputs.size() > 1 && anchors.size() < 2 && !beside) return {};
   bool joined = anchors.size() == 1 && !is_one_layer(region.graph, *anchors[0]);
   bool outclassed = anchors.size() == 1 && !joined && belongs_in_channels_last(region, *anchors[0]);
   for (const Family* family : kFamilies) {
@@ -74,6 +78,9 @@ Tactics list_tactics(const Target& target, const sdk::Region& region) {
     if (anchors.size() != family->anchors || (joined && !family->joins) ||
         (needs_device && target.context == nullptr))
       continue;
+    // A library multiplies bytes as floats, so it is the last resort for them.
+    bool general = family == &kHopperProduct || (!beside && needs_device && tactics.empty());
+    if ((bytes || beside) && !general) continue;
     append(family->list(target, region, *anchors.back()));
   }
   Tactics loops = joined ? Tactics() : loop_tactics(region);

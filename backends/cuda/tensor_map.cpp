@@ -6,6 +6,7 @@ namespace tempra::cuda {
 namespace {
 
 CUtensorMapDataType data_type(DType dtype) {
+  if (dtype_size(dtype) == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   if (dtype == DType::float32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   return dtype == DType::float16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
                                  : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;

@@ -155,7 +155,9 @@ enum {
   TEMPRA_TACTIC_DETERMINISTIC = 4,
   /* It may be captured on any lane: it uses nothing of its stream's, such as a library's handle. */
   TEMPRA_TACTIC_ANY_LANE = 8,
-  TEMPRA_TACTIC_TENSOR_CORES = 16 /* It may use them. */
+  TEMPRA_TACTIC_TENSOR_CORES = 16, /* It may use them. */
+  /* It multiplies the 8-bit operands of a quantized product as they are, not as floats. */
+  TEMPRA_TACTIC_8_BIT = 32
 };
 
 typedef struct tempra_tactic {

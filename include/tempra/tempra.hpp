@@ -34,7 +34,7 @@ struct ShapeRange {
 };
 
 struct Progress {
-  std::string_view stage;  ///< "compiling" or "timing".
+  std::string_view stage;  ///< "compiling", "timing" or "sampling".
   size_t done = 0;
   size_t total = 0;
 };
@@ -66,8 +66,15 @@ struct LoadOptions {
   std::filesystem::path data_folder;
 };
 
+/// A precision for the layers that have an ONNX node whose name matches. `*` matches any text.
+struct LayerPrecision {
+  std::string pattern;
+  std::string precision;  ///< "fp64", "fp32", "fp16", "bf16", "fp8" or "int8".
+};
+
 struct BuildOptions : LoadOptions {
-  std::string precision;  ///< "fp64", "fp32", "tf32", "fp16", "bf16"; empty for the model's types.
+  /// "fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8" or "auto"; empty for the model's types.
+  std::string precision;
   std::map<std::string, ShapeRange> shapes;
   /// More sets of ranges for the same inputs, after `shapes` if that has any. Each is tuned for
   /// itself, and a run must lie within one of them.
@@ -76,6 +83,14 @@ struct BuildOptions : LoadOptions {
   std::vector<std::string> feed;
   /// Only code that runs on every device of the same family: any NVIDIA GPU from capability 8.0.
   bool hardware_compatible = false;
+
+  std::vector<LayerPrecision> layer_precisions;  ///< The last that matches holds.
+  /// Inputs like those of real runs, from which the ranges of the model's values are learned. For
+  /// a model with one input, the name may be empty.
+  std::vector<TensorMap> samples;
+  std::filesystem::path calibration;       ///< Such ranges, as an earlier build saved them.
+  std::filesystem::path save_calibration;  ///< Where to save them.
+  double tolerance = 0;                    ///< For "auto": the relative error that is accepted.
 };
 
 /// Makes a custom operator known to every later build and load in this process.
@@ -111,14 +126,27 @@ struct TensorError {
   double error = 0;  ///< norm(out - ref) / norm(ref)
 };
 
+struct LayerError {
+  std::string name;
+  std::string precision;
+  double error = 0;      ///< With all that earlier layers added.
+  double own_error = 0;  ///< With the reference given this layer's own inputs.
+};
+
 struct CheckReport {
   double tolerance = 0;  ///< What the precision should keep.
   std::vector<TensorError> outputs;
   /// The first layer whose result is further than `tolerance` from the reference.
   std::optional<TensorError> first_drift;
+  std::vector<LayerError> layers;  ///< In the order of the run.
+  /// That first layer as an ONNX model, and its inputs; or why it cannot be had as one.
+  std::string drift_model;
+  TensorMap drift_inputs;
+  std::string drift_problem;
 };
 
-/// Builds the model and compares it with the reference evaluator, on `inputs` or on seeded ones.
+/// Builds the model and compares it with the reference evaluator, on `inputs` or on seeded ones. A
+/// tolerance among the options is the report's, at any precision.
 TEMPRA_API CheckReport check(const std::filesystem::path& model, const BuildOptions& options = {},
                              const TensorMap& inputs = {});
 

@@ -258,6 +258,16 @@ struct PyEvent {
 
 }  // namespace
 
+void add_sample(BuildOptions& options, const nb::dict& values, nb::handle convert) {
+  const Binding binding(values, convert, {}, false);
+  TensorMap sample;
+  unlocked([&] {
+    binding.wait_until_ready({});
+    for (const auto& [name, tensor] : binding.tensors) sample.emplace(name, copy_to(tensor, {}));
+  });
+  options.samples.push_back(std::move(sample));
+}
+
 void bind_runs(nb::module_& module, nb::class_<Engine>& engine) {
   nb::class_<PyEvent>(module, "Event").def("wait", [](const PyEvent& event) {
     if (const auto error = nb::cast<PyContext&>(event.context).finish(event.outcome)) {

@@ -192,6 +192,14 @@ void bind_engines(nb::module_& module) {
       .def_rw("hardware_compatible", &BuildOptions::hardware_compatible)
       .def_rw("feed", &BuildOptions::feed)
       .def_rw("data_folder", &BuildOptions::data_folder)
+      .def_rw("calibration", &BuildOptions::calibration)
+      .def_rw("save_calibration", &BuildOptions::save_calibration)
+      .def_rw("tolerance", &BuildOptions::tolerance)
+      .def("add_sample", &add_sample)
+      .def("add_layer_precision",
+           [](BuildOptions& self, const std::string& pattern, const std::string& precision) {
+             self.layer_precisions.push_back({pattern, precision});
+           })
       .def("add_profile", [](BuildOptions& self) { self.profiles.emplace_back(); })
       .def("add_shape",
            [](BuildOptions& self, const std::string& name, const std::vector<int64_t>& min,

@@ -40,6 +40,11 @@ class Options:
     hardware_compatible: bool
     feed: list[str]
     data_folder: Path
+    calibration: Path
+    save_calibration: Path
+    tolerance: float
+    def add_sample(self, tensors: dict[str, Any], convert: _Convert, /) -> None: ...
+    def add_layer_precision(self, pattern: str, precision: str, /) -> None: ...
     def add_profile(self) -> None: ...
     def add_shape(
         self, name: str, min: Sequence[int], opt: Sequence[int], max: Sequence[int], /

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
-from tempra import _core, _options
+from tempra import _core, _options, _precision
 from tempra._errors import InvalidArgumentError
 from tempra._options import Options, PathLike, Shapes
 from tempra._tensors import DTYPES, convert, wrap_outputs
@@ -193,6 +193,10 @@ def build(
     model: "PathLike | bytes | ModelProto",
     *,
     precision: str | None = None,
+    tolerance: float | None = None,
+    layer_precisions: Mapping[str, str] | None = None,
+    calibration: _precision.Calibration | None = None,
+    save_calibration: PathLike | None = None,
     shapes: Shapes | Sequence[Shapes] | None = None,
     feed: Sequence[str] | None = None,
     hardware_compatible: bool = False,
@@ -200,6 +204,11 @@ def build(
     **options: Unpack[Options],
 ) -> Engine:
     """Tunes an ONNX model for `device`, by default the best one present.
+
+    `calibration` gives sample inputs: a dict of tensors, a .npz file, a folder of them, the ranges
+    that `save_calibration` wrote, or an iterable of any of these. The precisions "int8", "fp8" and
+    "auto" need it, and "auto" a `tolerance`. `layer_precisions` maps patterns of nodes' names to
+    precisions; the last that matches holds.
 
     `shapes` gives an input one shape, or a range (min, opt, max); a list of such dicts gives
     several profiles. `feed` names inputs that have an initializer and are to stay inputs.
@@ -209,6 +218,14 @@ def build(
     """
     core, callbacks = _options.make(options)
     _options.set_graph(core, precision, shapes, feed)
+    if tolerance is not None:
+        core.tolerance = _options.above_zero("tolerance", tolerance)
+    if layer_precisions is not None:
+        _precision.set_layers(core, layer_precisions)
+    if calibration is not None:
+        _precision.set_calibration(core, calibration)
+    if save_calibration is not None:
+        core.save_calibration = _options.path("save_calibration", save_calibration)
     core.hardware_compatible = _options.flag("hardware_compatible", hardware_compatible)
     if data_folder is not None:
         core.data_folder = _options.path("data_folder", data_folder)

@@ -88,9 +88,9 @@ def _size(name: str, value: object, least: int) -> int:
     return integer(name, size, least, 64)
 
 
-def _seconds(name: str, value: object) -> float:
+def above_zero(name: str, value: object, what: str = "a number") -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 2**63:
-        raise wrong(name, "a number of seconds above zero", value)
+        raise wrong(name, f"{what} above zero", value)
     return float(value)
 
 
@@ -101,7 +101,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "timing_cache": path,
     "require_cache": flag,
     "effort": partial(integer, least=0, bits=2),
-    "time_limit": _seconds,
+    "time_limit": partial(above_zero, what="a number of seconds"),
     "tactics": path,
     "tactic_sources": text,
     "deterministic": flag,

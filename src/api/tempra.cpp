@@ -4,7 +4,6 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/settings.h"
-#include "builder/builder.h"
 #include "builder/record.h"
 #include "builder/refit.h"
 #include "calls/custom.h"
@@ -12,6 +11,7 @@
 #include "engine.h"
 #include "onnx/import.h"
 #include "plans.h"
+#include "precision/build.h"
 #include "settings.h"
 
 namespace tempra {
@@ -76,13 +76,11 @@ bool is_engine_file(const std::filesystem::path& path) {
   return MappedFile::open(path)->bytes().starts_with(std::string_view("TEMPRA\0\0", 8));
 }
 
-std::shared_ptr<plan::Model> make_model(const api::Import& import, const BuildOptions& options,
-                                        bool boost) {
+/// The graph as the file has it, with its ports.
+std::shared_ptr<plan::Model> import_model(const api::Import& import, const BuildOptions& options) {
   ir::Ports ports;
-  ir::Graph imported =
-      import({options.shapes, options.profiles, options.feed, options.data_folder, &ports});
-  std::shared_ptr<plan::Model> model = builder::optimize(imported, options.precision, boost);
-  model->origin = builder::Origin{options, builder::architecture_of(imported), boost}.text();
+  auto model = std::make_shared<plan::Model>(
+      import({options.shapes, options.profiles, options.feed, options.data_folder, &ports}), 0);
   model->ports = std::move(ports);
   return model;
 }
@@ -115,7 +113,8 @@ Tensor sample(const TensorInfo& input, uint64_t seed) {
 
 Engine build_from_engine(const std::filesystem::path& path, const BuildOptions& given) {
   if (!given.precision.empty() || !given.shapes.empty() || !given.profiles.empty() ||
-      !given.feed.empty()) {
+      !given.feed.empty() || !given.layer_precisions.empty() || !given.samples.empty() ||
+      !given.calibration.empty() || !given.save_calibration.empty() || given.tolerance != 0) {
     fail(ErrorCode::invalid_argument,
          "{} is an engine, whose precision, inputs and shapes are fixed; give the ONNX model to "
          "change them",
@@ -134,6 +133,12 @@ Engine refit_engine(const std::filesystem::path& path, const api::Import& import
   plan::EngineFile file = plan::load(path);
   device::Device& device = options.device.empty() ? api::device_for(file) : named_device(options);
   builder::Origin origin = builder::Origin::read(file.model->origin);
+  if (origin.calibrated) {
+    fail(ErrorCode::unsupported,
+         "{} was calibrated, and other weights give other ranges; build the new model instead, "
+         "with a timing cache",
+         name_of(path));
+  }
   origin.options.data_folder = options.data_folder;
   auto import_alike = [&](const onnx::ImportOptions& how) {
     try {
@@ -145,7 +150,7 @@ Engine refit_engine(const std::filesystem::path& path, const api::Import& import
            name_of(path), error.what());
     }
   };
-  std::shared_ptr<plan::Model> model = make_model(import_alike, origin.options, origin.boost);
+  auto model = precision::remake(*import_model(import_alike, origin.options), origin);
   log_line(Severity::info, "refitting {} on {}", name_of(path), device.text());
   return api::refit_plans(std::move(file), std::move(model), device, options, name_of(path));
 }
@@ -163,12 +168,16 @@ std::shared_ptr<Engine::Impl> api::build_engine(const Import& import, const Buil
     origin.precision = "fp32";
   }
   options.portable = is_portable(given, device);
-  bool boost = config::is_on("precision_boost") && origin.precision.ends_with("16");
-  std::shared_ptr<plan::Model> model = make_model(import, origin, boost);
+  precision::check_options(origin);
+  std::shared_ptr<plan::Model> imported = import_model(import, origin);
   log_line(Severity::info, "building {} for {}", name, device.text());
-  log_guesses(model->inputs());
-  auto plan = std::make_shared<plan::Plan>(builder::make_plan(model, device, options));
-  return std::make_shared<Engine::Impl>(plan::EngineFile{model, {plan}}, device, options, name);
+  log_guesses(imported->inputs());
+  Ports ports(imported, false);
+  auto pack = [&](const TensorMap& sample) {
+    return imported->ports.empty() ? sample : ports.pack(sample);
+  };
+  return std::make_shared<Engine::Impl>(precision::build(*imported, origin, pack, device, options),
+                                        device, options, name);
 }
 
 std::string_view version() { return TEMPRA_VERSION; }

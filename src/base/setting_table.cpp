@@ -42,7 +42,7 @@ constexpr Setting kSettings[] = {
     // Precision.
     {"precision", Kind::choice, "",
      "The precision for builds that name none; unset, the model's own types",
-     "fp64,fp32,tf32,fp16,bf16"},
+     "fp64,fp32,tf32,fp16,bf16,fp8,int8,auto"},
     flag("precision_boost", false,
          "On, builds in fp16 and bf16 narrow only the operands of products, and keep all else in "
          "fp32"),

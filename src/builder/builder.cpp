@@ -260,4 +260,18 @@ plan::Plan make_plan(const std::shared_ptr<const plan::Model>& model, device::De
   }
 }
 
+bool has_tactic(const plan::Model& model, device::Device& device, const Tuning& options,
+                uint32_t flag) {
+  const ir::Graph& graph = model.graph;
+  RegionTable regions(device, model.region_flags, options);
+  auto stored = [&](ir::ValueId value) {
+    const ir::Node* node = graph.producer(value);
+    return node == nullptr || node->op == ir::Op::constant;
+  };
+  Use use = add_piece(extract(graph, graph.outputs[0], stored), graph, "a probe", model, regions);
+  return std::ranges::any_of(regions[use.region].options, [&](const Option& option) {
+    return option.usable() && (option.tactic.flags & flag) != 0;
+  });
+}
+
 }  // namespace tempra::builder

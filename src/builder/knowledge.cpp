@@ -63,7 +63,9 @@ Knowledge::Knowledge(RegionTable& regions, const Tuning& options, bool blank)
       options_(options),
       blank_(blank),
       cache_(blank ? std::filesystem::path() : options.timing_cache, setup_of(regions)) {
-  if (!blank && options.earlier) learn_from(*options.earlier);
+  if (blank) return;
+  for (const auto& plan : options.related) learn_from(*plan);
+  if (options.earlier) learn_from(*options.earlier);
 }
 
 void Knowledge::learn_from(const plan::Plan& plan) {

@@ -11,13 +11,11 @@
 namespace tempra::builder {
 namespace {
 
-DType dtype_of(std::string_view precision) {
-  if (precision == "fp64") return DType::float64;
-  if (precision == "fp32" || precision == "tf32") return DType::float32;
-  if (precision == "fp16") return DType::float16;
-  if (precision == "bf16") return DType::bfloat16;
-  fail(ErrorCode::invalid_argument,
-       "expected the precision fp64, fp32, tf32, fp16 or bf16, found {}", quote(precision));
+/// Numbers the files from `count`.
+passes::Trace dumper(int& count) {
+  return [&count](std::string_view pass, const ir::Graph& graph) {
+    dump(fmt::format("{:02}-{}.ir", count++, pass), [&] { return ir::to_text(graph); });
+  };
 }
 
 /// Copies the constants that lie in the imported graph's memory. That may be a mapped file, which
@@ -59,21 +57,31 @@ void dump(const std::string& name, const std::function<std::string()>& text) {
   if (!folder.empty()) write_scratch_file(folder / name, text());
 }
 
-std::shared_ptr<plan::Model> optimize(const ir::Graph& imported, std::string_view precision,
-                                      bool boost) {
-  auto dtype = precision.empty() ? std::nullopt : std::optional(dtype_of(precision));
-  int count = 0;
-  passes::Trace trace = [&](std::string_view pass, const ir::Graph& graph) {
-    dump(fmt::format("{:02}-{}.ir", count++, pass), [&] { return ir::to_text(graph); });
-  };
+DType float_dtype(std::string_view precision) {
+  if (precision == "fp64") return DType::float64;
+  if (precision == "fp32" || precision == "tf32") return DType::float32;
+  if (precision == "fp16") return DType::float16;
+  if (precision == "bf16") return DType::bfloat16;
+  fail(ErrorCode::invalid_argument, "expected a float precision, found {}", quote(precision));
+}
+
+Optimizer::Optimizer(const ir::Graph& imported) : imported_(imported) {
+  passes::Trace trace = dumper(traced_);
   trace("import", imported);
-  ir::Graph graph = passes::simplify(imported, trace);
-  if (dtype) {
-    graph = passes::set_precision(graph, *dtype, boost);
+  simplified_ = passes::simplify(imported, trace);
+}
+
+std::shared_ptr<plan::Model> Optimizer::finish(ir::Graph graph, std::string_view precision,
+                                               bool boost) const {
+  int count = traced_;
+  passes::Trace trace = dumper(count);
+  if (!precision.empty()) {
+    graph = passes::set_precision(graph, float_dtype(precision), boost);
     trace("precision", graph);
   }
+  graph = passes::quantize_products(std::move(graph), trace);
   graph = passes::use_float_products(std::move(graph), trace);
-  return std::make_shared<plan::Model>(detach(graph, imported),
+  return std::make_shared<plan::Model>(detach(graph, imported_),
                                        precision == "tf32" ? TEMPRA_REGION_TF32 : 0);
 }
 

@@ -4,6 +4,8 @@
 #include <map>
 #include <optional>
 
+#include "ir/encoding.h"
+
 namespace tempra::builder {
 namespace {
 
@@ -61,6 +63,9 @@ bool is_costly(const Node& node) {
 
 bool is_source(Op op) { return op == Op::constant || op == Op::dims || op == Op::iota; }
 
+/// Whether the node only widens what lies in memory, which is cheaper to do again than to store.
+bool expands(const Node& node) { return node.op == Op::unpack || ir::is_decoding(node); }
+
 class Partition {
  public:
   Partition(const ir::Graph& graph, const std::set<ValueId>& forced)
@@ -83,7 +88,11 @@ class Partition {
     }
     for (const Node& node : graph_.nodes) {
       if (!is_heavy_anchor(node.op) || node.op == Op::scatter) continue;
-      for (ValueId operand : node.inputs) make_strided(operand);
+      for (ValueId operand : node.inputs) {
+        const Node* source = graph_.producer(operand);
+        bool multiplies = node.op == Op::matmul || node.op == Op::conv;
+        if (!multiplies || source == nullptr || !expands(*source)) make_strided(operand);
+      }
     }
     for (NodeId id = count(); id-- > 0;) assign(id);
     return std::move(stored_);
@@ -125,6 +134,8 @@ class Partition {
         int depth = views_[node.inputs[0]] + 1;
         if (depth > kMostViews) stored_[node.output()] = true;
         if (!stored_[node.output()]) views_[node.output()] = depth;
+      } else if (ir::is_decoding(node)) {
+        make_strided(node.inputs[0]);
       }
     }
   }
@@ -154,7 +165,8 @@ class Partition {
     Dim size = graph_.type(graph_.nodes[anchor].output()).size();
     for (NodeId id = anchor;; id = *waiting.begin()) {
       const Node& node = graph_.nodes[id];
-      bool follows = node.op == Op::map || node.op == Op::reshape || node.op == Op::transpose;
+      bool follows = (node.op == Op::map && !expands(node)) || node.op == Op::reshape ||
+                     node.op == Op::transpose;
       if (id != anchor &&
           (!follows || root_[id] >= 0 || graph_.type(node.output()).size() != size)) {
         break;
@@ -242,7 +254,7 @@ class Partition {
     if (root_[id] >= 0) {
       bool row = is_anchor(node.op) && !is_heavy_anchor(node.op);
       reader = {row ? root_[id] : Reader::kMemory, id};
-    } else if (stored_[value] || !(ir::is_view(node.op) || is_scalar_cast(node))) {
+    } else if (stored_[value] || !(ir::is_view(node.op) || is_scalar_cast(node) || expands(node))) {
       if (stored_[value] || !can_inline(node, reader)) {
         stored_[value] = true;
         reader = {value, id};

@@ -1,8 +1,8 @@
 // Cuts a graph into regions, in linear time and for any device.
 //
 // The cut is given as the values that lie in memory. Each of those that a node computes is the one
-// output of a region, which reaches back to other such values and to constants. Only views, sources
-// and casts of scalars end up in more than one region.
+// output of a region, which reaches back to other such values and to constants. Only views,
+// sources, casts of scalars and the expansions of quantized values end up in more than one region.
 //
 // - A heavy anchor (matmul, conv, attention, window_reduce, scatter) reads views of memory.
 // - A row anchor (reduce, softmax, normalize, prefix_scan) also computes its operand in place.

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "builder/lower.h"
 #include "builder/partition.h"
+#include "ir/encoding.h"
 #include "ir/text.h"
 
 namespace tempra::builder {
@@ -21,6 +22,8 @@ std::string precision_of(const Region& region, uint32_t flags) {
   bool product = false;
   for (const ir::Node& node : graph.nodes) {
     if (!is_anchor(node.op)) continue;
+    if (auto codes = ir::find_codes(graph, node))
+      return is_storage(graph.dtype((*codes)[1])) ? "fp8" : "int8";
     dtype = graph.dtype(node.inputs[0]);
     product = node.op == Op::matmul || node.op == Op::conv || node.op == Op::attention;
     if (product) break;

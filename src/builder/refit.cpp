@@ -92,6 +92,14 @@ std::string Origin::text() const {
   for (const Shapes& profile : options.profiles) json["profiles"].push_back(write_shapes(profile));
   if (!options.feed.empty()) json["feed"] = options.feed;
   if (boost) json["precision_boost"] = true;
+  for (const LayerPrecision& layer : options.layer_precisions)
+    json["layer_precisions"].push_back(
+        {{"pattern", layer.pattern}, {"precision", layer.precision}});
+  if (calibrated) json["calibrated"] = true;
+  if (requested != options.precision) json["requested"] = requested;
+  if (error) json.update({{"tolerance", options.tolerance}, {"error", *error}});
+  for (const Kept& it : kept)
+    json["kept"].push_back({{"name", it.name}, {"precision", it.precision}, {"reason", it.reason}});
   return to_text(json);
 }
 
@@ -104,7 +112,11 @@ Origin Origin::read(const std::string& text) {
     for (const Json& profile : file.root().at("profiles"))
       options.profiles.push_back(read_shapes(profile));
     options.feed = file.root().value("feed", options.feed);
-    return {options, file.root().at("architecture"), file.root().value("precision_boost", false)};
+    for (const Json& layer : file.root().value("layer_precisions", Json::array()))
+      options.layer_precisions.push_back({layer.at("pattern"), layer.at("precision")});
+    return {options, file.root().at("architecture"), file.root().value("precision_boost", false),
+            file.root().value("calibrated", false),
+            file.root().value("requested", options.precision)};
   } catch (const std::exception& error) {
     fail(ErrorCode::invalid_engine, "the engine does not say how it was built: {}", error.what());
   }

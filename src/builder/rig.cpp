@@ -35,6 +35,7 @@ double tolerance(DType dtype, bool tf32) {
   switch (dtype) {
     case DType::float64: return 1e-9;
     case DType::float32: return tf32 ? 5e-3 : 2e-4;
+    case DType::float8_e4m3fn:  // Tensor cores add such products with fewer bits than float32 has.
     case DType::float16: return 1e-2;
     case DType::bfloat16: return 5e-2;
     default: return 0;
@@ -50,6 +51,18 @@ Tensor saturated(const Tensor& tensor) {
         std::clamp(from_float16(tensor.data<uint16_t>()[i]), -65504.f, 65504.f);
   }
   return result;
+}
+
+/// Whether a region's bytes of this type may be quantized numbers.
+bool is_code(DType dtype) {
+  return dtype == DType::int8 || dtype == DType::uint8 || dtype == DType::float8_e4m3fn;
+}
+
+/// Codes spread as activations' are, since a GPU multiplies zeros faster.
+void fill_codes(const Tensor& codes) {
+  Tensor real(DType::float32, codes.shape());
+  fill_random(real, static_cast<uint64_t>(codes.dtype()));
+  for (int64_t i = 0; i < codes.size(); ++i) set_double(codes, i, 32 * real.data<float>()[i]);
 }
 
 /// The runs of elements that stand for one output.
@@ -86,6 +99,9 @@ std::optional<std::string> difference(const Tensor& found, const Tensor& expecte
         std::memcmp(found.data<char>() + offset, expected.data<char>() + offset, size) != 0;
   }
   if (different <= std::llround(allowed * static_cast<double>(found.size()))) return std::nullopt;
+  // It tips a code far more often, but by one step: the error is the root of the two's product.
+  if (is_code(found.dtype()) && relative_error(found, expected) < std::sqrt(allowed) / 4)
+    return std::nullopt;
   return fmt::format("in {} of {} elements", different, found.size());
 }
 
@@ -113,7 +129,7 @@ void Bench::stock(const std::vector<const Region*>& regions) {
     pool = {};
     pool = allocate(size);
     Tensor seed(dtype, {std::min(kRandomPeriod, static_cast<int64_t>(size / dtype_size(dtype)))});
-    fill_random(seed, static_cast<uint64_t>(dtype));
+    is_code(dtype) ? fill_codes(seed) : fill_random(seed, static_cast<uint64_t>(dtype));
     stream.upload(pool.at(), seed.data(), seed.byte_size());
     for (uint64_t filled = seed.byte_size(); filled < size; filled *= 2) {
       stream.copy(pool.at(filled), pool.at(), std::min(filled, size - filled));

@@ -17,6 +17,8 @@ struct Tuning : LoadOptions {
   std::shared_ptr<const Constraints> constraints;
   /// A plan of the same model, whose times hold where the device and its libraries are the same.
   std::shared_ptr<const plan::Plan> earlier;
+  /// Plans of the model at other precisions, whose times hold for the regions that they share.
+  std::vector<std::shared_ptr<const plan::Plan>> related;
   /// The earlier plan's choices stand, but for those that a changed library bears on.
   bool keeps_choices = false;
   /// The model has new weights, so the earlier plan's times hold whatever its scalars were.

@@ -132,6 +132,17 @@ std::vector<std::vector<NodeId>> find_users(const Graph& graph) {
   return users;
 }
 
+bool any_node(const Graph& graph, const std::function<bool(const Graph&, const Node&)>& test) {
+  for (const Node& node : graph.nodes) {
+    if (test(graph, node)) return true;
+    for (const auto& [name, value] : node.attributes) {
+      const auto* body = std::get_if<GraphPtr>(&value);
+      if (body != nullptr && any_node(**body, test)) return true;
+    }
+  }
+  return false;
+}
+
 void collect_symbols(const Graph& graph, const Node& node, std::set<int>& ids) {
   auto collect = [&](const Shape& shape) {
     for (const Dim& dim : shape) dim.collect_symbols(ids);

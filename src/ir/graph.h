@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <set>
 #include <string>
@@ -123,6 +124,9 @@ struct Graph {
 
 /// For each value, the nodes that read it, once for each use. Being an output counts as node -1.
 std::vector<std::vector<NodeId>> find_users(const Graph& graph);
+
+/// Whether the test holds for a node of the graph or of a subgraph.
+bool any_node(const Graph& graph, const std::function<bool(const Graph&, const Node&)>& test);
 
 /// Adds the symbols in the node's attributes, subgraphs and result types to `ids`.
 void collect_symbols(const Graph& graph, const Node& node, std::set<int>& ids);

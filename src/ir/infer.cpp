@@ -31,6 +31,7 @@ class Inference {
       case Op::pad: return {pad()};
       case Op::concat: return {concat()};
       case Op::gather: return {gather()};
+      case Op::unpack: return {unpack()};
       case Op::scatter: return {scatter()};
       case Op::reduce: return {reduce()};
       case Op::window_reduce: return {window_reduce()};
@@ -71,6 +72,7 @@ class Inference {
       case Op::scatter: return node_.reduction() != Reduction::none;
       case Op::pad:
       case Op::concat:
+      case Op::unpack:
       case Op::gather: return false;
       default: return !is_view(node_.op) && !is_host(node_.op);
     }
@@ -312,6 +314,25 @@ class Inference {
     expect(node_.reduction() == Reduction::sum || node_.reduction() == Reduction::product,
            "sum or product");
     return in(0);
+  }
+
+  Type unpack() const {
+    operands(3);
+    int64_t bits = node_.integer("bits");
+    int64_t block = node_.integer("block");
+    auto dtype = dtype_from_name(node_.text("dtype"));
+    bool whole = in(0).dtype == DType::uint8 && (bits == 2 || bits == 4 || bits == 8);
+    expect((whole || (in(0).dtype == DType::float8_e4m3fn && bits == 8)) && in(0).rank() == 2 &&
+               is_constant(in(0).shape) && block > 0 && dtype && is_float(*dtype),
+           "a matrix of codes, a block's size and a float dtype");
+    Shape shape = {in(0).shape[0] * (8 / bits), in(0).shape[1]};
+    Shape blocks = {ceil_div(shape[0], block), shape[1]};
+    for (size_t i : {1, 2}) {
+      expect(in(i).rank() == 2 && broadcast_to(in(i).shape, blocks) == blocks &&
+                 (is_float(in(i).dtype) || in(i).dtype == DType::uint8),
+             "a scale and a zero for each block");
+    }
+    return {dtype.value_or(DType::float32), shape};
   }
 
   void expect_product(int least_rank) const {

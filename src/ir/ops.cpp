@@ -6,11 +6,12 @@ namespace tempra::ir {
 namespace {
 
 constexpr std::string_view kOps[] = {
-    "constant",  "dims",          "iota",        "map",       "reshape",   "transpose",
-    "broadcast", "slice",         "pad",         "concat",    "gather",    "scatter",
-    "reduce",    "window_reduce", "prefix_scan", "matmul",    "conv",      "sort",
-    "suppress",  "resample",      "softmax",     "normalize", "attention", "determinant",
-    "inverse",   "require",       "bind",        "if",        "while",     "call"};
+    "constant",    "dims",     "iota",          "map",         "reshape",   "transpose",
+    "broadcast",   "slice",    "pad",           "concat",      "gather",    "unpack",
+    "scatter",     "reduce",   "window_reduce", "prefix_scan", "matmul",    "conv",
+    "sort",        "suppress", "resample",      "softmax",     "normalize", "attention",
+    "determinant", "inverse",  "require",       "bind",        "if",        "while",
+    "call"};
 static_assert(std::size(kOps) == static_cast<size_t>(Op::call) + 1);
 
 constexpr std::string_view kReductions[] = {"none", "sum", "mean",   "product",

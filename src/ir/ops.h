@@ -33,6 +33,12 @@ enum class Op : uint8_t {
   concat,  ///< (x...) axis
   /// (x, indices) axis: as ONNX's Gather. Indices are int32 or int64, and pass through wrap_index.
   gather,
+  /// (codes [k * bits / 8, n], scales, zeros) bits, block, dtype -> [k, n]: weights that stay
+  /// packed.
+  /// Element (i, j) is (code - zeros[i / block, j]) * scales[i / block, j], where the last two have
+  /// rank 2 and broadcast. A uint8 holds the codes of 8 / bits rows, the first in its lowest bits.
+  /// With 8 bits, codes may be float8_e4m3fn.
+  unpack,
   /// (x [n, ...], indices [k], updates [k, ...]) reduction: a copy of x with row indices[i]
   /// replaced by (none) or combined with (sum, product, max, min) row i of updates. Indices pass
   /// through wrap_index. With `none`, any one of a repeated index's rows may win.

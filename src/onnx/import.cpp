@@ -52,8 +52,9 @@ class MissingOperators {
   std::map<std::string, std::vector<std::string>> nodes_;
 };
 
-ir::Graph import_model(const ModelProto& model, TensorReader tensors,
-                       const ImportOptions& options) {
+ir::Graph import_model(ModelProto model, TensorReader tensors, const ImportOptions& options) {
+  if (!options.outputs.empty()) model.graph.outputs.clear();
+  for (const std::string& name : options.outputs) model.graph.outputs.push_back({name});
   constexpr int64_t kNewestOpset = 27;
   MissingOperators(model).refuse();
   if (model.opset > kNewestOpset) {

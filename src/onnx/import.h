@@ -26,6 +26,7 @@ struct ImportOptions {
   std::filesystem::path data_folder;
   /// Receives the model's ports. Without it, a model that needs any is refused as unsupported.
   ir::Ports* ports = nullptr;
+  std::vector<std::string> outputs;  ///< Values to give in place of the model's outputs.
 };
 
 /// Each size of each input is a constant or a bare symbol. The graph's constants keep the model's

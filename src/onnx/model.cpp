@@ -49,6 +49,7 @@ AttributeProto parse_attribute(std::string_view bytes, int depth) {
 
 NodeProto parse_node(std::string_view bytes, int depth) {
   NodeProto node;
+  node.encoded = bytes;
   for (Fields field(bytes); field.next();) {
     switch (field.number()) {
       case 1: node.inputs.push_back(field.bytes()); break;

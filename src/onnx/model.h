@@ -38,6 +38,7 @@ struct NodeProto {
   std::vector<std::string_view> inputs;  ///< One that is left out is empty.
   std::vector<std::string_view> outputs;
   std::vector<AttributeProto> attributes;
+  std::string_view encoded;
 
   /// "Relu", or "com.example.Op".
   std::string full_type() const;

@@ -25,9 +25,8 @@ int unpacked(const uint8_t* row, int64_t i, int64_t bits) {
   return (row[i * bits / 8] >> (i * bits % 8)) & ((1 << bits) - 1);
 }
 
-/// MatMulNBits' matrix as [N, K] floats. It is made here in one step: folding a chain of nodes
-/// would hold each of their results, for every layer of a large model at once.
-Tensor expand_matrix(Call& c) {
+/// MatMulNBits' matrix, as [K, N].
+Value read_matrix(Call& c) {
   int64_t k = c.integer("K");
   int64_t n = c.integer("N");
   int64_t bits = packed_bits(c);
@@ -40,41 +39,53 @@ Tensor expand_matrix(Call& c) {
   Tensor scales = weights(c, 2, "the scales", Dim(n) * blocks);
   expect(packed.dtype() == DType::uint8 && is_float(scales.dtype()), "bytes and float scales");
   bool packed_zeros = c.has(3) && c[3].dtype() == DType::uint8;
-  Tensor zeros;
+  Tensor given;
   if (c.has(3))
-    zeros = weights(c, 3, "the zero points", Dim(n) * (packed_zeros ? zero_bytes : blocks));
+    given = weights(c, 3, "the zero points", Dim(n) * (packed_zeros ? zero_bytes : blocks));
   Ints groups = c.has(4) ? c.fixed(4, "g_idx") : Ints();
   expect(!c.has(4) || std::ssize(groups) >= k, "a block in g_idx for each row of the weights");
   for (int64_t group : groups) expect(group >= 0 && group < blocks, "blocks that exist in g_idx");
-  for (int64_t i = std::ssize(groups); i < k; ++i) groups.push_back(i / block);
 
-  Tensor matrix(c[0].dtype(), {n, k});
-  std::vector<double> values(k);
-  std::vector<double> zero(blocks, static_cast<double>(1 << (bits - 1)));
-  for (int64_t row = 0; row < n; ++row) {
-    std::vector<double> scale = reference::load_range<double>(scales, row * blocks, blocks);
-    for (int64_t i = 0; c.has(3) && i < blocks; ++i) {
-      zero[i] = packed_zeros ? unpacked(zeros.data<uint8_t>() + row * zero_bytes, i, bits)
-                             : get_double(zeros, row * blocks + i);
+  // Each is made in one step: folding a chain of nodes would hold all of their results, for every
+  // layer of a large model at once.
+  auto transposed = [&](size_t input, DType dtype, int64_t rows, auto element) {
+    Tensor tensor(dtype, {rows, n});
+    std::vector<double> line(n);
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < n; ++column) line[column] = element(column, row);
+      reference::store(line.data(), n, tensor, row * n);
     }
-    const uint8_t* bytes = packed.data<uint8_t>() + row * row_bytes;
-    for (int64_t i = 0; i < k; ++i) {
-      values[i] = (unpacked(bytes, i, bits) - zero[groups[i]]) * scale[groups[i]];
-    }
-    reference::store(values.data(), k, matrix, row * k);
+    ir::Node node = *c.builder.graph().producer(c[input].id);
+    node.set("value", tensor);
+    return c.value(c.builder.add(node, {})[0]);
+  };
+  auto scale = [&](int64_t column, int64_t i) { return get_double(scales, column * blocks + i); };
+  auto zero = [&](int64_t column, int64_t i) -> double {
+    if (!c.has(3)) return 1 << (bits - 1);
+    return packed_zeros ? unpacked(given.data<uint8_t>() + column * zero_bytes, i, bits)
+                        : get_double(given, column * blocks + i);
+  };
+  auto bytes = [&](int64_t column) { return packed.data<uint8_t>() + column * row_bytes; };
+  DType dtype = c[0].dtype();
+  if (c.has(4) || k * bits % 8 != 0 || k * n < kLeastPacked || dtype == DType::float64) {
+    return transposed(1, dtype, k, [&](int64_t column, int64_t i) {
+      int64_t group = groups.empty() ? i / block : groups[i];
+      return (unpacked(bytes(column), i, bits) - zero(column, group)) * scale(column, group);
+    });
   }
-  return matrix;
+  Value codes = transposed(1, DType::uint8, k * bits / 8,
+                           [&](int64_t column, int64_t i) { return bytes(column)[i]; });
+  Value zeros = c.has(3) ? transposed(3, packed_zeros ? DType::uint8 : DType::float32, blocks, zero)
+                         : codes.like(zero(0, 0)).reshape({1, 1});
+  return packed_matrix(codes, transposed(2, scales.dtype(), blocks, scale), zeros, bits, block,
+                       dtype);
 }
 
 Results matmul_nbits(Call& c) {
   c.accept("accuracy_level");  // It is the least that is allowed.
   if (c.flag("weight_prepacked")) unsupported("a matrix that was packed for one kind of GPU");
   expect(is_float(c[0].dtype()), "floats on the left");
-  ir::Node node{ir::Op::constant};
-  node.set("value", expand_matrix(c));
-  node.origins = c.builder.graph().producer(c[1].id)->origins;
-  Value matrix = c.value(c.builder.add(node, {})[0]);
-  Value y = delegate(c, "MatMul", {c[0], matrix.transpose({1, 0})})[0];
+  Value y = delegate(c, "MatMul", {c[0], read_matrix(c)})[0];
   return c.has(5) ? y + c[5] : y;
 }
 

@@ -84,8 +84,12 @@ Results quantize_linear(Call& c) {
 Results dequantize_linear(Call& c) {
   DType dtype = named_dtype(c, "output_dtype", precision_of(c[1]));
   expect(is_float(dtype), "a float type as the output's");
-  Value scale = c[1].cast(precision_of(c[1])).wide();
-  return Granularity(c).dequantized(scale, optional_input(c, 2)).cast(dtype);
+  Value scale = c[1].cast(precision_of(c[1]));
+  Granularity granularity(c);
+  Optional zero = optional_input(c, 2);
+  Optional packed =
+      dequantize_packed(c[0], scale, zero, c.integer("axis", 1), c.integer("block_size", 0), dtype);
+  return packed ? *packed : granularity.dequantized(scale.wide(), zero).cast(dtype);
 }
 
 /// One element, or one for each output channel, shaped to broadcast along the first of `rank` axes.

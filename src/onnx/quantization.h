@@ -24,6 +24,16 @@ Value quantize_steps(Value steps, const Optional& zero, DType dtype, bool satura
 /// With the zero point's dtype, or else `otherwise`.
 Value quantize(Value x, Value scale, const Optional& zero, DType otherwise);
 
+/// Smaller matrices of weights are not worth keeping packed.
+constexpr int64_t kLeastPacked = 1024;
+
+/// The matrix that these constants stand for, as ir::Op::unpack has them.
+Value packed_matrix(Value codes, Value scales, Value zeros, int64_t bits, int64_t block,
+                    DType dtype);
+/// DequantizeLinear of constant weights by way of a packed matrix; nothing where they suit none.
+Optional dequantize_packed(Value x, Value scale, const Optional& zero, int64_t axis, int64_t block,
+                           DType dtype);
+
 struct Quantized {
   Value data;
   Value scale;

@@ -211,21 +211,10 @@ std::optional<Expr> float_product(Expr x) {
   return in_chunks(x, a, b, chunk_length(x, safe, left->reach()));
 }
 
-bool has_integer_products(const ir::Graph& graph) {
-  for (const Node& node : graph.nodes) {
-    if (is_integer_product(graph, node)) return true;
-    for (const auto& [name, value] : node.attributes) {
-      const auto* body = std::get_if<ir::GraphPtr>(&value);
-      if (body != nullptr && has_integer_products(**body)) return true;
-    }
-  }
-  return false;
-}
-
 }  // namespace
 
 ir::Graph use_float_products(ir::Graph graph, const Trace& trace) {
-  if (!has_integer_products(graph)) return graph;
+  if (!ir::any_node(graph, is_integer_product)) return graph;
   graph = Rewriter::run(graph, float_product);
   if (trace) trace("integers", graph);
   return graph;

@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "ir/encoding.h"
 #include "passes/passes.h"
 #include "reference/elements.h"
 #include "reference/folding.h"
@@ -134,13 +135,21 @@ class Converter {
   ValueId get(ValueId value, DType dtype) {
     if (!is_real(value)) return mapped_[value];
     std::vector<const Node*> views;
-    for (; mapped_[value] < 0; value = views.back()->inputs[0])
+    for (; mapped_[value] < 0 && !source_.producer(value, Op::unpack);
+         value = views.back()->inputs[0])
       views.push_back(source_.producer(value));
-    ValueId result = builder_.cast(mapped_[value], dtype);
+    ValueId result = mapped_[value] < 0 ? unpack(*source_.producer(value), dtype)
+                                        : builder_.cast(mapped_[value], dtype);
     for (auto view = views.rbegin(); view != views.rend(); ++view) {
       result = builder_.copy(source_, **view, {result})[0];
     }
     return result;
+  }
+
+  ValueId unpack(Node node, DType dtype) {
+    node.set("dtype", std::string(dtype_name(dtype)));
+    for (ValueId& input : node.inputs) input = mapped_[input];
+    return builder_.add(std::move(node), {})[0];
   }
 
   struct Choice {
@@ -159,6 +168,17 @@ class Converter {
   }
 
   Choice choose(const Node& node) const {
+    if (ir::find_codes(source_, node)) return {DType::float32, Need::wide};
+    Choice choice = choose_by_rules(node);
+    if (!node.has("pinned")) return choice;
+    DType work = dtype_from_name(node.text("pinned")).value();
+    bool eliminates = node.op == Op::determinant || node.op == Op::inverse;
+    if (eliminates && is_half(work)) return choice;
+    bool stays_wide = choice.result > Need::fine && !is_half(work);
+    return {work, stays_wide ? choice.result : Need::either};
+  }
+
+  Choice choose_by_rules(const Node& node) const {
     size_t count = node.op == Op::attention ? 3 : node.inputs.size();
     auto any = [&](Need need) {
       return std::any_of(node.inputs.begin(), node.inputs.begin() + static_cast<int>(count),
@@ -194,7 +214,14 @@ class Converter {
   /// Whether the node works on an encoding, so that its operand and result keep their dtypes.
   bool reads_bits(const Node& node) const {
     if (!node.is(Opcode::cast)) return node.is(Opcode::bitcast);
-    return is_storage(source_.dtype(node.inputs[0])) || is_storage(source_.dtype(node.output()));
+    return ir::is_decoding(node) || is_storage(source_.dtype(node.inputs[0])) ||
+           is_storage(source_.dtype(node.output()));
+  }
+
+  ValueId copy(Node node, std::vector<ValueId> inputs) {
+    std::erase_if(node.attributes, [](const auto& it) { return it.first == "pinned"; });
+    node.inputs = std::move(inputs);
+    return builder_.add(std::move(node), {})[0];
   }
 
   void convert(const Node& node) {
@@ -203,9 +230,10 @@ class Converter {
       needs_[output] = needs_[node.inputs[0]];
       return;  // Each reader gets the view, of the operand in its own type.
     }
+    if (node.op == Op::unpack) return;  // So too.
     if (reads_bits(node)) {
       ValueId from = node.inputs[0];
-      mapped_[output] = builder_.copy(source_, node, {get(from, source_.dtype(from))})[0];
+      mapped_[output] = copy(node, {get(from, source_.dtype(from))});
       needs_[output] = Need::wide;
       return;
     }
@@ -222,7 +250,7 @@ class Converter {
     }
     ValueId result = node.is(Opcode::cast) && is_real(output)
                          ? builder_.cast(inputs[0], choice.work)
-                         : builder_.copy(source_, node, inputs)[0];
+                         : copy(node, inputs);
     needs_[output] = choice.result;
     bool narrows = is_real(output) && choice.result == Need::narrow;
     if (boost_ && is_real(output)) result = builder_.cast(result, wide_);
@@ -275,12 +303,18 @@ class Converter {
   DType narrow_;
   DType wide_;
   reference::FoldingBuilder builder_;
-  std::vector<ValueId> mapped_;  ///< -1 for a view that is made when it is read.
+  std::vector<ValueId> mapped_;  ///< -1 for what is made when it is read.
   std::vector<Need> needs_;
   std::vector<bool> decisive_;
 };
 
 }  // namespace
+
+void pin_precision(ir::Node& node, DType dtype) {
+  if (ir::is_host(node.op) || ir::is_view(node.op) || node.inputs.empty() || node.op == Op::unpack)
+    return;
+  node.set("pinned", std::string(dtype_name(dtype)));
+}
 
 ir::Graph set_precision(const ir::Graph& graph, DType dtype, bool boost) {
   if (!is_float(dtype)) {

@@ -10,6 +10,11 @@ namespace tempra::passes {
 /// Identities, views and broadcasts. These run in every pass.
 std::optional<Expr> apply_local_rules(Expr x);
 
+/// Multiplies the bytes themselves where a model dequantizes both operands of a product.
+std::optional<Expr> multiply_codes(Expr x);
+/// Expands the packed weights that a matmul does not read as they lie.
+std::optional<Expr> expand_weights(Expr x);
+
 /// GELU, softmax and the norms.
 std::optional<Expr> recognize_composites(Expr x);
 std::optional<Expr> recognize_attention(Expr x);

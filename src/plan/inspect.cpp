@@ -79,11 +79,29 @@ Json describe_call(const Step& call, const Plan& plan, const Device& device) {
           {"candidates", Json::array()}};
 }
 
-Json describe_constraints(const Plan& plan) {
+/// One of the builder's notes. A file may hold anything there.
+Json read_object(const std::string& text) {
   constexpr int kMostDepth = 8;
   auto shallow = [](int depth, Json::parse_event_t, Json&) { return depth < kMostDepth; };
-  Json json = Json::parse(plan.constraints, shallow, false);
+  Json json = Json::parse(text, shallow, false);
   return json.is_object() ? json : Json::object();
+}
+
+Json describe_precision(const Model& model) {
+  Json origin = read_object(model.origin);
+  auto named = [](const Json& name) { return name.is_string() && name != "" ? name : Json(); };
+  Json json = {{"requested", named(origin.value("requested", origin["precision"]))},
+               {"base", named(origin["precision"])},
+               {"kept", Json::array()}};
+  if (origin["error"].is_number() && origin["tolerance"].is_number())
+    json.update({{"tolerance", origin.at("tolerance")}, {"error", origin.at("error")}});
+  for (Json kept : origin["kept"]) {
+    if (kept.is_object() && kept["name"].is_string() && kept["precision"].is_string() &&
+        kept["reason"].is_string()) {
+      json["kept"].push_back(std::move(kept));
+    }
+  }
+  return json;
 }
 
 /// The places of the graph's inputs that are the model's own tensors of numbers.
@@ -143,6 +161,7 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
                  {"device", device.id()},
                  {"inputs", describe(model.inputs())},
                  {"outputs", describe(model.outputs())},
+                 {"precision", describe_precision(model)},
                  {"memory", {{"weights", plan.weight_bytes}, {"arena", plan.arena_bytes}}},
                  {"profiles", describe_profiles(model)},
                  {"points", describe_points(model, plan)},
@@ -160,8 +179,10 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
                                {"id", target.device.id()},
                                {"compute_units", target.compute_units},
                                {"hardware_compatible", target.portable},
-                               {"constraints", describe_constraints(*other)}});
+                               {"constraints", read_object(other->constraints)}});
   }
+  std::map<std::string, Json> reasons;
+  for (const Json& kept : report["precision"]["kept"]) reasons[kept["name"]] = kept["reason"];
   for (int block = 0; block < plan.end_block(0); ++block) {
     for (const Step& step : plan.blocks[block].steps) {
       bool calls = step.kind == Step::Kind::call;
@@ -169,6 +190,9 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
       Json layer = calls ? describe_call(step, plan, device) : describe(step, plan, device);
       bool on_host = calls ? step.on_host : plan.kernels[step.kernel].on_host;
       if (on_host && !device.is_host()) layer["copies"] = describe_copies(step, plan, device);
+      for (const std::string& node : step.nodes) {
+        if (reasons.contains(node) && !layer.contains("kept")) layer["kept"] = reasons[node];
+      }
       report["layers"].push_back(std::move(layer));
     }
   }

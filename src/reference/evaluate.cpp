@@ -185,6 +185,7 @@ Tensor evaluate_node(const Node& node, const std::vector<Tensor>& inputs, const 
     case Op::pad: pad(call); break;
     case Op::concat: concat(call); break;
     case Op::gather: gather(call); break;
+    case Op::unpack: unpack(call); break;
     case Op::scatter: scatter(call); break;
     case Op::reduce: reduce(call); break;
     case Op::window_reduce: window_reduce(call); break;

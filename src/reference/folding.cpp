@@ -7,6 +7,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "ir/encoding.h"
 #include "ir/infer.h"
 #include "reference/elements.h"
 #include "reference/evaluate.h"
@@ -134,7 +135,9 @@ std::vector<ValueId> FoldingBuilder::add(Node node, const std::vector<Type>& dec
     }
     return {found->second.begin(), found->second.end()};
   }
-  auto folded = node.op == Op::require || node.op == Op::constant ? std::nullopt : fold(node);
+  bool stays = node.op == Op::require || node.op == Op::constant || node.op == Op::unpack ||
+               ir::is_decoding(node);
+  auto folded = stays ? std::nullopt : fold(node);
   auto results = folded ? std::vector{*folded} : Builder::add(std::move(node), {});
   seen_->add(key, results);
   return results;

@@ -32,6 +32,7 @@ void slice(const Call& call);
 void pad(const Call& call);
 void concat(const Call& call);
 void gather(const Call& call);
+void unpack(const Call& call);
 
 void scatter(const Call& call);
 void reduce(const Call& call);

@@ -88,6 +88,29 @@ void mask_row(const Call& call, int64_t row, std::span<double> scores) {
 
 }  // namespace
 
+void unpack(const Call& call) {
+  int64_t bits = call.node.integer("bits");
+  int64_t block = call.node.integer("block");
+  int64_t columns = call.result.shape()[1];
+  auto parameters = [&](const Tensor& all, int64_t row) {
+    std::vector<double> values(columns);
+    Ints strides = strides_of(all.shape(), 2);
+    load(all, row / block * strides[0], strides[1], columns, values.data());
+    return values;
+  };
+  for (int64_t row = 0; row < call.result.shape()[0]; ++row) {
+    auto values = load_range<double>(call.inputs[0], row * bits / 8 * columns, columns);
+    std::vector<double> scales = parameters(call.inputs[1], row);
+    std::vector<double> zeros = parameters(call.inputs[2], row);
+    for (int64_t i = 0; i < columns; ++i) {
+      double code = values[i];
+      if (bits < 8) code = static_cast<int>(code) >> (row * bits % 8) & ((1 << bits) - 1);
+      values[i] = (code - zeros[i]) * scales[i];
+    }
+    store(values.data(), columns, call.result, row * columns);
+  }
+}
+
 void matmul(const Call& call) {
   const Tensor& a = call.inputs[0];
   const Tensor& b = call.inputs[1];

@@ -25,9 +25,10 @@ struct Lowered {
 Lowered lower(const Region& region) {
   const ir::Graph& graph = region.graph;
   auto anchors = find_anchors(graph);
-  if (anchors.size() > 1 || graph.outputs.size() != 1) return {};
+  Placed target = target_of(graph);
+  bool normalizes = target.beside >= 0 && anchors[0]->op == Op::normalize;
+  if (anchors.size() > 1 || (graph.outputs.size() != 1 && !normalizes)) return {};
   Memory memory{graph};
-  Placed target{graph.outputs[0]};
   Lowered lowered{anchors.empty() ? nullptr : anchors[0]};
   if (anchors.empty()) {
     lowered.programs = {lower_elementwise(memory, target)};
@@ -162,6 +163,13 @@ bool is_heavy(const Region& region, const ir::Node* anchor, const LoopProgram& p
   constexpr int64_t kMostProducts = int64_t{1} << 24;
   int64_t depth = typical_passes(region, program, true);
   bool depthwise = anchor->op == Op::conv && region.graph.shape(anchor->inputs[1])[1] == 1;
+  // With few rows, reading packed weights in place beats expanding them for a library.
+  constexpr int64_t kFewRows = 8;
+  const ir::Node* packed = region.graph.producer(anchor->inputs[1], Op::unpack);
+  if (packed != nullptr && typical_passes(region, program, false) <=
+                               kFewRows * region.graph.shape(packed->output())[1].value()) {
+    return false;
+  }
   return !depthwise && depth * typical_passes(region, program, false) > kMostProducts;
 }
 

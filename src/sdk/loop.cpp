@@ -5,7 +5,8 @@
 #include <functional>
 #include <numeric>
 
-#include "ir/builder.h"
+#include "base/storage_types.h"
+#include "ir/encoding.h"
 #include "sdk/loop_builder.h"
 
 namespace tempra::sdk {
@@ -160,11 +161,40 @@ Register fold_term(LoopBuilder& builder, const ir::Graph& graph, const ir::Node&
 bool finish_from(LoopBuilder& builder, const ir::Node& anchor, const Index& index,
                  std::vector<Register> operands, const Placed& target) {
   auto end = builder.set_anchor(anchor, index, std::move(operands), target.value);
-  if (end) builder.store(target, *end, builder.pull(target.value, *end));
+  if (!end) return false;
+  builder.store(target, *end, builder.pull(target.value, *end));
+  if (target.beside < 0) return true;
+  end = builder.place_of(target.beside);
+  if (end) builder.store({target.beside}, *end, builder.pull(target.beside, *end));
   return end.has_value();
 }
 
 }  // namespace
+
+Placed target_of(const ir::Graph& graph) {
+  bool both = ir::encodes_beside(graph) && find_anchors(graph).size() == 1;
+  return {graph.outputs[0], {}, both ? graph.outputs[1] : -1};
+}
+
+std::optional<Register> find_unencoded(const LoopProgram& program, Register value) {
+  auto operand = [&](std::optional<Register> r, Opcode fn, double other = 0) {
+    const Instruction* it = r ? &program.instructions[*r] : nullptr;
+    bool fits = it != nullptr && it->kind == Instruction::apply && it->fn == fn;
+    if (fits && it->operands.size() == 2) {
+      const Instruction& second = program.instructions[it->operands[1]];
+      fits = second.kind == Instruction::constant && second.real == other;
+    }
+    return fits && program.instructions[it->operands[0]].dtype == DType::float32
+               ? std::optional(it->operands[0])
+               : std::nullopt;
+  };
+  DType dtype = program.instructions[value].dtype;
+  auto steps = operand(value, Opcode::cast);
+  if (dtype == DType::int8 || dtype == DType::uint8) return operand(steps, Opcode::round);
+  if (dtype != DType::float8_e4m3fn) return std::nullopt;
+  return operand(operand(steps, Opcode::min, highest_value(dtype)), Opcode::max,
+                 lowest_value(dtype));
+}
 
 bool is_anchor(const ir::Node& node) { return node.op >= Op::scatter; }
 

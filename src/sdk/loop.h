@@ -77,7 +77,15 @@ struct LoopProgram {
 struct Placed {
   ir::ValueId value = -1;
   Shape strides;
+  /// For the target of an anchor's epilogue: a value on the way to it, which is stored too.
+  ir::ValueId beside = -1;
 };
+
+/// A region's first output, and the second where one layer makes it and then encodes it.
+Placed target_of(const ir::Graph& graph);
+
+/// The float32 of which `value` is the nearest 8-bit code, saturated; see ir::encode.
+std::optional<Register> find_unencoded(const LoopProgram& program, Register value);
 
 /// The graph's inputs are always in memory, and so are `placed` values: both are loaded, never
 /// computed. Placing an input gives it other strides, as for a weight that was repacked.
@@ -86,7 +94,8 @@ struct Memory {
   std::vector<Placed> placed;
 };
 
-/// Whether the node needs loops of its own: any but sources, maps, views, pad, concat and gather.
+/// Whether the node needs loops of its own: any but sources, maps, views, pad, concat, gather
+/// and unpack.
 bool is_anchor(const ir::Node& node);
 std::vector<const ir::Node*> find_anchors(const ir::Graph& graph);
 

@@ -262,9 +262,14 @@ Register LoopBuilder::compute(const ir::Node& node, const Index& index, Register
     case Op::iota: return integer(index[node.integer("axis")]);
     case Op::concat: return concat(node, index, guard);
     case Op::gather: return gather(node, index, guard);
+    case Op::unpack: return unpack(node, index, guard);
     case Op::map: {
       std::vector<Register> operands;
       for (ValueId input : node.inputs) operands.push_back(pull_broadcast(input, index, guard));
+      const Instruction& first = program_.instructions[operands[0]];
+      if (node.has("loose") && first.kind == Instruction::apply && first.fn == Opcode::mul) {
+        return apply(first.fn, graph_.dtype(node.output()), first.operands);
+      }
       return apply(node.fn, graph_.dtype(node.output()), operands, guard);
     }
     case Op::pad: {
@@ -276,6 +281,26 @@ Register LoopBuilder::compute(const ir::Node& node, const Index& index, Register
       fail(ErrorCode::unsupported, "{} cannot be computed within another operator's loops",
            node.name());
   }
+}
+
+Register LoopBuilder::unpack(const ir::Node& node, const Index& index, Register guard) {
+  int64_t bits = node.integer("bits");
+  auto as = [&](DType dtype, Register x) {
+    return program_.instructions[x].dtype == dtype ? x : apply(Opcode::cast, dtype, {x});
+  };
+  auto [byte, place] = divide(index[0], 8 / bits);
+  Register code = pull(node.inputs[0], {byte, index[1]}, guard);
+  if (bits < 8) {
+    code =
+        apply(Opcode::shift_right, DType::uint8, {code, as(DType::uint8, integer(place * bits))});
+    code = apply(Opcode::bit_and, DType::uint8, {code, constant(DType::uint8, (1 << bits) - 1)});
+  }
+  Index block = {divide(index[0], node.integer("block")).first, index[1]};
+  auto parameter = [&](int input) {
+    return as(DType::float32, pull_broadcast(node.inputs[input], block, guard));
+  };
+  Register steps = apply(Opcode::sub, DType::float32, {as(DType::float32, code), parameter(2)});
+  return apply(Opcode::mul, graph_.dtype(node.output()), {steps, parameter(1)});
 }
 
 Register LoopBuilder::table(const ir::Node& node, const Index& index) {

@@ -53,6 +53,10 @@ class LoopBuilder {
   /// Gives the target's index, or nothing where the two are not related element for element.
   std::optional<Index> set_anchor(const ir::Node& anchor, const Index& index,
                                   std::vector<Register> operands, ir::ValueId target);
+  /// The index of a value that lies between the two.
+  std::optional<Index> place_of(ir::ValueId value) const {
+    return chain_.contains(value) ? std::optional(chain_.at(value)) : std::nullopt;
+  }
   void store(const Placed& target, const Index& index, Register value);
   LoopProgram finish() && { return std::move(program_); }
 
@@ -81,6 +85,7 @@ class LoopBuilder {
   Register view(const ir::Node& node, const Index& index, Register guard);
   Register concat(const ir::Node& node, const Index& index, Register guard);
   Register gather(const ir::Node& node, const Index& index, Register guard);
+  Register unpack(const ir::Node& node, const Index& index, Register guard);
 
   const Memory& memory_;
   const ir::Graph& graph_;

@@ -79,6 +79,7 @@ std::string storage_cast(DType dtype, bool decodes, const std::string& x) {
   }
   std::string_view way = decodes ? "from" : "to";
   if (dtype == DType::float8_e8m0fnu) return fmt::format("{}_power_of_two({})", way, x);
+  if (dtype == DType::float8_e4m3fn && decodes) return fmt::format("from_e4m3({})", x);
   const Minifloat& f = minifloat(dtype);
   return fmt::format("{}_minifloat({}, {}, {}, {}, {}, {}, {})", way, x, f.mantissa, f.bias, f.sign,
                      f.largest, f.overflow, f.nan);
@@ -100,6 +101,12 @@ std::string cast(DType from, DType to, const std::string& x) {
   }
   if (to == DType::boolean) return x + " != 0";
   if (is_half(to)) return fmt::format("from_{0}(to_{0}((float){1}))", dtype_name(to), x);
+  if (to == DType::float32 && (from == DType::int8 || from == DType::uint8)) {
+    // As the low bits of 2^23, since GPUs convert bytes slowly.
+    int zero = from == DType::int8 ? 128 : 0;
+    return fmt::format("FLOAT_BITS((u32)(u8){} ^ {:#x}u) - {}", x, 0x4b000000 + zero,
+                       literal(to, 0x1p23 + zero));
+  }
   if (!is_float(from) || is_float(to)) return x;
   // Saturating, with NaN as 0: C leaves both undefined.
   int bits = static_cast<int>(dtype_size(to)) * 8 - (is_unsigned(to) ? 0 : 1);

@@ -115,7 +115,13 @@ std::string Printer::common_prelude(Dialect dialect, bool narrow) {
 }
 
 std::string Printer::prelude(Dialect dialect) const {
-  return common_prelude(dialect, is_half(dtype_of(program_.stores[0].buffer))) + types();
+  return common_prelude(dialect, is_narrow(region_.graph, dtype_of(program_.stores[0].buffer))) +
+         types();
+}
+
+bool Printer::is_narrow(const ir::Graph& graph, DType result) {
+  auto encodes = [](const ir::Node& node) { return node.has("encodes"); };
+  return is_half(result) || (dtype_size(result) == 1 && std::ranges::any_of(graph.nodes, encodes));
 }
 
 std::string Printer::types() const {
@@ -348,9 +354,16 @@ std::string Printer::stores() const {
     DType dtype = dtype_of(store.buffer);
     std::string value = encode(dtype, (*this)[store.value]);
     if (is_vector(store.address)) {
+      std::string fill = each_lane("v.e[l] = " + value + ";");
+      auto steps = lanes_ >= 4 ? find_unencoded(program_, store.value) : std::nullopt;
+      if (steps && varies(*steps)) {
+        fill = fmt::format(
+            "\n#ifdef ENCODES_{0}\nUNROLL for (int l = 0; l < {1}; l += 4) ((u32*)&v)[l / 4] = "
+            "encode_{0}(r{2}[l], r{2}[l + 1], r{2}[l + 2], r{2}[l + 3]);\n#else\n{3}#endif\n",
+            dtype_name(dtype), lanes_, *steps, fill);
+      }
       text += fmt::format("{{ {0} v; {1}*(GLOBAL {0}*)(b{2} + ({3})) = v; }}\n", vector_type(dtype),
-                          each_lane("v.e[l] = " + value + ";"), store.buffer,
-                          address(store.address, false));
+                          fill, store.buffer, address(store.address, false));
     } else {
       std::string statement =
           fmt::format("b{}[{}] = {};", store.buffer, address(store.address, true), value);

@@ -56,6 +56,8 @@ class Printer {
 
   /// The dialect's types and functions. A `narrow` result allows the hardware's approximations.
   static std::string common_prelude(Dialect dialect, bool narrow);
+  /// Whether a region rounds its result so far that fast approximations do not show.
+  static bool is_narrow(const ir::Graph& graph, DType result);
   /// `idx` and the vector types.
   std::string types() const;
   /// The two together.

@@ -40,6 +40,7 @@ Cases all_cases() {
   add_large_cases(cases);
   add_tf32_cases(cases);
   add_joined_cases(cases);
+  add_quantized_cases(cases);
   return cases;
 }
 

@@ -54,6 +54,7 @@ void add_window_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
 void add_large_cases(Cases& cases);
 void add_joined_cases(Cases& cases);
+void add_quantized_cases(Cases& cases);
 
 Cases all_cases();
 

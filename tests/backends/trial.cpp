@@ -65,7 +65,9 @@ std::string place(int64_t index, const ir::Ints& shape) {
 }  // namespace
 
 Trial::Trial(const Case& test, const ir::Graph& graph, ir::Ints values)
-    : symbols(std::move(values)), tolerance_(tolerance_of(test, graph)) {
+    : symbols(std::move(values)),
+      tolerance_(tolerance_of(test, graph)),
+      encodes_(test.text.find("encodes=") != std::string::npos) {
   for (int i = 0; i < static_cast<int>(graph.inputs.size()); ++i) {
     const ir::Type& type = graph.type(graph.inputs[i]);
     Range range = test.ranges.contains(i) ? test.ranges.at(i) : default_range(type.dtype);
@@ -89,6 +91,8 @@ void Trial::judge(std::string_view output, const Tensor& wanted) const {
   bool real = is_float(found.dtype());
   double typical = root_mean_square(wanted);
   int64_t wrong = 0;
+  // A value that is nearly halfway may take the next code. Rounding the wrong way moves half.
+  int64_t tips_left = encodes_ && dtype_size(found.dtype()) == 1 ? found.size() / 16 : 0;
   std::string examples;
   for (int64_t i = 0; i < found.size(); ++i) {
     double a = get_double(found, i);
@@ -96,6 +100,8 @@ void Trial::judge(std::string_view output, const Tensor& wanted) const {
     bool right = !real               ? get_integer(found, i) == get_integer(wanted, i)
                  : !std::isfinite(b) ? a == b || (std::isnan(a) && std::isnan(b))
                                      : std::abs(a - b) <= tolerance_ * (std::abs(b) + typical);
+    double step = real ? std::max(std::abs(a), std::abs(b)) / 8 + tolerance_ * typical : 1;
+    if (!right && std::abs(a - b) <= step) right = tips_left-- > 0;
     if (!right && ++wrong <= 4) {
       examples += fmt::format("\n  {} is {:.9g}, not {:.9g}", place(i, found.shape()), a, b);
     }

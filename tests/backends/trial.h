@@ -24,6 +24,7 @@ class Trial {
   void judge(std::string_view output, const Tensor& wanted) const;
 
   double tolerance_;
+  bool encodes_;
 };
 
 }  // namespace tempra::test

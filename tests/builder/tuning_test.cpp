@@ -14,6 +14,12 @@ constexpr const char* kOne = "graph(%x: float32[300,300]) { %y = neg(%x) return 
 constexpr const char* kTwo = R"(graph(%x: float32[4,4]) {
   %a = softmax(%x)  %y = matmul(%a, %a)  return %y })";
 
+std::shared_ptr<plan::Model> optimize(std::string_view precision) {
+  ir::Graph graph = ir::parse_text(kTwo);
+  builder::Optimizer optimizer(graph);
+  return optimizer.finish(optimizer.simplified(), precision);
+}
+
 class Tuning : public Harness {
  protected:
   void offer(const std::vector<Tactic>& tactics) {
@@ -186,14 +192,14 @@ TEST_F(Tuning, ACancelledBuildKeepsItsTimes) {
 
 TEST_F(Tuning, OnlyTf32AllowsTf32) {
   for (const char* precision : {"", "fp32", "tf32"}) {
-    builder::make_plan(builder::optimize(ir::parse_text(kTwo), precision), find("fake:0"), options);
+    builder::make_plan(optimize(precision), find("fake:0"), options);
     EXPECT_EQ(fake.saw_tf32, precision == std::string("tf32"));
   }
 }
 
 TEST_F(Tuning, DumpsTheIr) {
   effect_of("dump", (folder / "new").string());
-  builder::make_plan(builder::optimize(ir::parse_text(kTwo), "fp16"), find("fake:0"), options);
+  builder::make_plan(optimize("fp16"), find("fake:0"), options);
   EXPECT_THAT(read_file(folder / "new" / "00-import.ir"), HasSubstr("softmax"));
   EXPECT_THAT(read_file(folder / "new" / "layers.ir"),
               AllOf(HasSubstr("packed"), HasSubstr("float16")));

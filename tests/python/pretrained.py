@@ -45,3 +45,17 @@ def exported(name: str, exporter: str, folder: Path) -> Path:
     model = getattr(transformers, loader).from_pretrained(repository)
     wrapper = models.TextEncoder if name == "distilbert" else models.FirstOutput
     return models.export(wrapper(model).eval(), inputs(name), path, exporter)
+
+
+def t5_encoder(folder: Path) -> Path:
+    """That of google/flan-t5-small, for any batch and length."""
+    path = folder / "hf-flan-t5-encoder.onnx"
+    if path.exists():
+        return path
+
+    from transformers import T5EncoderModel
+
+    from bench import models
+
+    model = models.TextEncoder(T5EncoderModel.from_pretrained("google/flan-t5-small")).eval()
+    return models.export(model, models.token_inputs(2), path, "dynamo", ("batch", "length"))

@@ -86,7 +86,7 @@ def test_commands_take_an_onnx_file(device):
     Oracle("mlp.onnx").check({"x": random(3, 24)}, np.load("out.npz"), tolerance=5e-3)
     assert "x: 3x24" in cli(f"bench mlp.onnx --device {device} --input x=x.npy --runs 2").stdout
     assert json.loads(cli(f"inspect mlp.onnx --device {device} --json").stdout)["layers"]
-    rows = cli(f"check mlp.onnx --device {device}").stdout.splitlines()[1:]
+    rows = cli(f"check mlp.onnx --device {device}").stdout.splitlines()[-2:]
     errors = {row.split()[0]: float(row.split()[1]) for row in rows}
     assert set(errors) == {"scores", "hidden"} and max(errors.values()) <= 1e-4
 

@@ -4,7 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from one_node import Node, Weight, integers, kind, normal
+from onnx import numpy_helper
 from oracle import Oracle
+from text_models import parse
 
 import tempra
 
@@ -242,3 +244,54 @@ def test_long_convolutions_are_exact(groups, target):
 def test_refusals(case, error, words):
     with pytest.raises(error, match=words):
         tempra.build(case.model, device="cpu")
+
+
+def products_of(engine):
+    return {layer["precision"] for layer in engine.inspect()["layers"]}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "zero", "precision"),
+    [(I8, 0, "int8"), (U8, 131, "int8"), (ml_dtypes.float8_e4m3fn, 0, "fp8")],
+)
+@pytest.mark.parametrize("operator", ["MatMul", "Conv"])
+def test_a_models_own_scales_give_products_of_bytes(operator, dtype, zero, precision, target):
+    slides = operator == "Conv"
+    x, shape = (normal(2, 32, 9, 8), (48, 32, 3, 3)) if slides else (normal(2, 70, 64), (64, 48))
+    model = parse(
+        f"""(float{list(x.shape)} x) => (y) <float s = {{0.031}}> {{
+            q = QuantizeLinear(x, s, z)  a = DequantizeLinear(q, s, z)
+            b = DequantizeLinear <axis = {0 if slides else 1}> (w, units)
+            y = {"Conv <pads = [1, 0, 1, 2]>" if slides else operator} (a, b) }}""",
+        opset=21,
+    )
+    codes = integers(I8, *shape).astype(F32).astype(I8 if precision == "int8" else dtype)
+    for name, array in {"z": np.array(zero, dtype), "w": codes, "units": scales(48)}.items():
+        model.graph.initializer.append(numpy_helper.from_array(array, name))
+    engine = tempra.build(model, device=target)
+    assert precision in products_of(engine)
+    # Tensor cores add FP8 products with about 14 bits.
+    tolerance = 1e-3 if (precision, target) == ("fp8", "cuda") else 1e-5
+    Oracle(model, optimize=False).check({"x": x}, engine.run({"x": x}), tolerance)
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("form", ["nbits4", "nbits8", "blocked"])
+def test_weights_stay_packed(form, precision, rows, target):
+    size, bits = 1024, 8 if form == "nbits8" else 4
+    if form == "blocked":
+        body = "v = DequantizeLinear <axis = 0, block_size = 64> (w, s)  y = MatMul(x, v)"
+        weights = integers(I8, size, size, low=-8, high=7).astype(ml_dtypes.int4)
+        units = scales(size // 64, size)
+    else:
+        sizes = f"K = {size}, N = {size}, bits = {bits}, block_size = 64"
+        body = f"y = com.microsoft.MatMulNBits <{sizes}> (x, w, s)"
+        weights, units = integers(U8, size, size // 64, 8 * bits), scales(size, size // 64)
+    model = parse(f"(float[{rows}, {size}] x) => (y) {{ {body} }}", opset=21, com_microsoft=1)
+    model.graph.initializer.extend(map(numpy_helper.from_array, (weights, units), "ws"))
+    engine = tempra.build(model, device=target, precision=precision)
+    memory = engine.inspect()["memory"]
+    assert memory["weights"] + memory["arena"] < size * size * (bits / 8 + 0.5)
+    x = {"x": normal(rows, size)}
+    Oracle(model, optimize=False).check(x, engine.run(x), 5e-3 if precision == "fp16" else 1e-5)

@@ -22,6 +22,7 @@ Simd HWY_CONCAT(kernels_, TEMPRA_ISA)() {
           .from_float16 = kHasFloat16 ? widen_float16 : nullptr,
           .to_float16 = kHasFloat16 ? narrow_float16 : nullptr,
           .product = kProducts,
+          .unpack = unpack,
           .depthwise = slide<Window::depthwise>,
           .window_sum = slide<Window::sum>,
           .window_max = slide<Window::max>,

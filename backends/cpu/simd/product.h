@@ -106,5 +106,27 @@ constexpr decltype(Simd::product) product_table(std::integer_sequence<int, Row..
 
 constexpr auto kProducts = product_table(std::make_integer_sequence<int, Simd::kMostRows>());
 
+inline void unpack(const PackedRows& rows, float* to) {
+  const hn::RebindToSigned<Floats> ints;
+  const hn::Rebind<uint8_t, Floats> bytes;
+  const VectorOfInts mask = hn::Set(ints, (1 << rows.bits) - 1);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const uint8_t* line = rows.codes + row * rows.bits / 8 * rows.step;
+    __builtin_prefetch(line + 16 * rows.step);
+    for (int64_t i = 0; i < rows.columns; i += kLanes, to += kLanes) {
+      const uint8_t* from = line + i;
+      uint8_t last[kLanes];
+      if (i + kLanes > rows.columns) {
+        for (int j = 0; j < kLanes; ++j) last[j] = i + j < rows.columns ? from[j] : 0;
+        from = last;
+      }
+      auto codes = hn::ShiftRightSame(hn::PromoteTo(ints, hn::LoadU(bytes, from)),
+                                      static_cast<int>(row * rows.bits % 8));
+      V steps = hn::Sub(hn::ConvertTo(Floats(), hn::And(codes, mask)), load(rows.zeros + i));
+      store(hn::Mul(steps, load(rows.scales + i)), to);
+    }
+  }
+}
+
 }  // namespace tempra::cpu::TEMPRA_ISA
 HWY_AFTER_NAMESPACE();

@@ -5,7 +5,8 @@
 //
 // Defined by the caller: DEPTH and VALUE_DEPTH (the head sizes, multiples of 8), ROWS (queries a
 // block), KEYS (keys a tile), CAUSAL, GUARD, SCALE_FIRST, and for a mask MASK_TYPE,
-// MASK_VALUE(stored), MASK_HAS_ROWS and MASK_STEP.
+// MASK_VALUE(stored), MASK_HAS_ROWS and MASK_STEP; and for a quantized result ENCODE and
+// FACTOR_STEP.
 
 #define NEGATIVE_INFINITY FLOAT_BITS(0xff800000u)
 constexpr float kLog2E = 1.4426950408889634f;
@@ -18,7 +19,7 @@ struct Operand {
 };
 
 struct Arguments {
-  Operand q, k, v, out, mask;
+  Operand q, k, v, out, factors, mask;
   int batches, heads, group, queries, keys;
   float scale;
 };
@@ -39,6 +40,22 @@ struct Item {
     return x.data + batch * x.batch + head / group * x.head;
   }
 };
+
+// Each thread of a quad gets the word at its own place from all four.
+FUNCTION void swap_in_quad(u32 (&words)[4]) {
+  const int place = threadIdx.x % 4;
+  UNROLL for (int bit = 1; bit <= 2; ++bit) {
+    UNROLL for (int j = 0; j < 4; ++j) {
+      if (j & bit) continue;
+      const u32 other = SHUFFLE_XOR(place & bit ? words[j] : words[j | bit], bit);
+      if (place & bit) {
+        words[j] = other;
+      } else {
+        words[j | bit] = other;
+      }
+    }
+  }
+}
 
 struct Softmax {
   const Arguments& args;
@@ -121,7 +138,24 @@ struct Softmax {
       total[r] += SHUFFLE_XOR(total[r], 2);
       const float factor = total[r] == 0 && (GUARD || args.keys == 0) ? 0.0f : 1.0f / total[r];
       char* out = item.start(args.out) + (row + r * 8) * args.out.row;
-#if ELEMENT_BYTES == 4
+#ifdef ENCODE
+      auto steps = [&](int n, int e) {
+        const float* factors = (const float*)item.start(args.factors);
+        return result[4 * n + 2 * r + e] * factor * __ldg(factors + column(0, n, e) * FACTOR_STEP);
+      };
+      UNROLL for (int n = 0; n < VALUE_DEPTH / 8; n += 8) {
+        u32 words[4] = {};
+        UNROLL for (int j = n; j < n + 8 && j < VALUE_DEPTH / 8; j += 2) {
+          words[j % 8 / 2] = ENCODE(steps(j, 0), steps(j, 1), steps(j + 1, 0), steps(j + 1, 1));
+        }
+        swap_in_quad(words);
+        if (row + r * 8 < args.queries && n + 2 * place < VALUE_DEPTH / 8) {
+          *(uint4*)(out + n * 8 + place * 16) = make_uint4(
+              __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
+              __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632));
+        }
+      }
+#elif ELEMENT_BYTES == 4
       UNROLL for (int n = 0; n < VALUE_DEPTH / 8; ++n) {
         if (row + r * 8 >= args.queries) continue;
         ((float2*)out)[n * 4 + place] =
@@ -134,17 +168,7 @@ struct Softmax {
           pairs[j] =
               pack(result[4 * (n + j) + 2 * r] * factor, result[4 * (n + j) + 2 * r + 1] * factor);
         }
-        UNROLL for (int bit = 1; bit <= 2; ++bit) {
-          UNROLL for (int j = 0; j < 4; ++j) {
-            if (j & bit) continue;
-            const u32 other = SHUFFLE_XOR(place & bit ? pairs[j] : pairs[j | bit], bit);
-            if (place & bit) {
-              pairs[j] = other;
-            } else {
-              pairs[j | bit] = other;
-            }
-          }
-        }
+        swap_in_quad(pairs);
         if (row + r * 8 < args.queries && n + place < VALUE_DEPTH / 8) {
           *(uint4*)(out + (n + place) * 16) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         }

@@ -1,11 +1,12 @@
 // result[rows, COLUMNS] = left[rows, depth] weights[depth, COLUMNS] with any epilogue, on Hopper.
 // hopper_left.cuh reads the left operand. hopper_norm.cuh explains MEASURES and NORMALIZES.
 //
-// Tiling. A tile is TILE_ROWS x TILE_COLUMNS, and its depth comes in STEPS of 128 bytes. A block
-// takes every gridDim-th tile, and hands them in turn to its TEAMS, so that one team's epilogue
-// runs under the other's products. A team is GROUPS warpgroups, which share the tile's rows. With
-// SPLIT > 1, the blocks of a cluster share one tile's depth, and each finishes a part of it. With
-// PAIR, two blocks take tiles one above the other, and each copies half of the weights to both.
+// Tiling. A tile is TILE_ROWS x TILE_COLUMNS, and its depth comes in STEPS of 128 bytes, of which
+// SLICES of 32 are in use. A block takes every gridDim-th tile, and hands them in turn to its
+// TEAMS, so that one team's epilogue runs under the other's products. A team is GROUPS warpgroups,
+// which share the tile's rows. With SPLIT > 1, the blocks of a cluster share one tile's depth, and
+// each finishes a part of it. With PAIR, two blocks take tiles one above the other, and each copies
+// half of the weights to both.
 //
 // The weights are packed as [step][column][128 bytes], already swizzled, with each 32 columns
 // permuted so that a thread's sums are 8 neighbouring columns: a "chunk", which it stores as one
@@ -196,7 +197,7 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, const u
     }
 #endif
 
-    float sums[kSlabs][TILE_COLUMNS / 2];
+    Sum sums[kSlabs][TILE_COLUMNS / 2];
     if (TEAMS > 1) {
       if (turn > 0) await(ring.turn(team), (turn - 1) / 2 & 1);
       ring.seek(turn * STEPS);
@@ -207,7 +208,7 @@ FUNCTION void consume(Ring ring, const Share& share, const char* shared, const u
       const u64 left = describe_rows(ring.left() + group * kSlabs * 64 * 128);
       const u64 right = describe_rows(ring.weights());
       begin_products();
-      UNROLL for (int k = 0; k < 4; ++k) {
+      UNROLL for (int k = 0; k < SLICES; ++k) {
         UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
           multiply(sums[slab], left + slab * 512 + k * 2, right + k * 2, k > 0 || step > 0);
         }

@@ -1,13 +1,27 @@
-// What the tensor-core kernels share. It follows the generator's prelude. ELEMENT is f16, bf16 or
-// tf32, of ELEMENT_BYTES; in bytes, all three have the same tiles and fragments.
+// What the tensor-core kernels share. It follows the generator's prelude. ELEMENT is f16, bf16,
+// tf32, e4m3, or with INTEGERS s8 or u8, of ELEMENT_BYTES; in bytes, all have the same tiles and
+// fragments.
 
 #define QUOTE_(text) #text
 #define QUOTE(text) QUOTE_(text)
 #define ELEMENT_NAME QUOTE(ELEMENT)
+#if INTEGERS
+typedef int Sum;
+#define SUM_REGISTER "+r"
+#define PRODUCT_TYPES ".s32." ELEMENT_NAME ".s8"
+#define NOT_NEGATED ""
+#else
+typedef float Sum;
+#define SUM_REGISTER "+f"
 #define PRODUCT_TYPES ".f32." ELEMENT_NAME "." ELEMENT_NAME
+#define NOT_NEGATED ", 1, 1"
+#endif
 #if ELEMENT_BYTES == 2
 #define PRODUCT_DEPTH "k16"
 #define NOT_TRANSPOSED ", 0, 0"
+#elif ELEMENT_BYTES == 1
+#define PRODUCT_DEPTH "k32"
+#define NOT_TRANSPOSED ""
 #else
 #define PRODUCT_DEPTH "k8"
 #define NOT_TRANSPOSED ""

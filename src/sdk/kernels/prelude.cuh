@@ -52,7 +52,42 @@ FUNCTION u16 to_float16(float value) {
   return bits;
 }
 
-// Where the result is stored in 16 bits, the hardware's approximations are below its rounding.
+// The nearest codes of four numbers, saturated, with the first in the lowest byte.
+#define ENCODES_int8
+#define ENCODES_uint8
+#define INTEGER_ENCODER(name, type)                                             \
+  FUNCTION u32 name(float a, float b, float c, float d) {                       \
+    u32 codes;                                                                  \
+    asm("{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;" \
+        "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." type      \
+        ".s32.b32 %0, d, c, 0; cvt.pack.sat." type ".s32.b32 %0, b, a, %0; }"   \
+        : "=r"(codes)                                                           \
+        : "f"(a), "f"(b), "f"(c), "f"(d));                                      \
+    return codes;                                                               \
+  }
+INTEGER_ENCODER(encode_int8, "s8")
+INTEGER_ENCODER(encode_uint8, "u8")
+
+#if __CUDA_ARCH__ >= 890
+#define ENCODES_float8_e4m3fn
+FUNCTION u32 encode_float8_e4m3fn(float a, float b, float c, float d) {
+  u32 codes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return codes;
+}
+
+FUNCTION float from_e4m3(u8 byte) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)byte));
+  return from_float16((u16)pair);
+}
+#endif
+
+// Where the result is stored in 16 bits or fewer, the hardware's approximations are below its
+// rounding.
 #ifdef NARROW_RESULT
 #define HAS_FAST_MATH
 FUNCTION float fast_tanh(float x) {

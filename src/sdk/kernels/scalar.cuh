@@ -25,6 +25,10 @@ FUNCTION float from_minifloat(u32 byte, u32 mantissa, u32 bias, u32 sign, u32 la
   return FLOAT_BITS(byte & sign ? bits | 0x80000000u : bits);
 }
 
+#ifndef ENCODES_float8_e4m3fn
+FUNCTION float from_e4m3(u8 byte) { return from_minifloat(byte, 3, 7, 0x80, 0x7e, 0x7f, 0x7f); }
+#endif
+
 FUNCTION u32 to_minifloat(float value, u32 mantissa, u32 bias, u32 sign, u32 largest, u32 overflow,
                           u32 not_a_number) {
   u32 bits = BITS_OF(value) & 0x7fffffff;

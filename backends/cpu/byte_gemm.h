@@ -1,0 +1,32 @@
+// The product of int8 or uint8 operands and int8 weights, exact in int32, on AVX-512 VNNI.
+#pragma once
+
+#include "gemm.h"
+
+namespace tempra::cpu {
+
+/// Whether this processor has the instructions, and the settings allow them.
+bool multiplies_bytes();
+
+/// Weights in panels: [panel][four terms][column][term], and then what each column's sum starts at.
+class BytePanels {
+ public:
+  /// More terms could overflow a sum.
+  static constexpr int64_t kMostTerms = 1 << 16;
+
+  /// The instruction takes unsigned operands, so signed ones are moved up by 128.
+  BytePanels(Matrices layout, bool signed_left);
+
+  sdk::Packing packing() const;
+  void pack(const int8_t* from, int8_t* to) const;
+  /// Adds the product of `gemm`, which has one matrix on each side and these panels as its B.
+  void add_product(Schedule& schedule, Gemm gemm, const Epilogue& epilogue) const;
+
+ private:
+  Matrices layout_;
+  bool signed_left_;
+  int64_t depth_;  // Both are padded.
+  int64_t columns_;
+};
+
+}  // namespace tempra::cpu
