@@ -66,6 +66,15 @@ bool is_source(Op op) { return op == Op::constant || op == Op::dims || op == Op:
 /// Whether the node only widens what lies in memory, which is cheaper to do again than to store.
 bool expands(const Node& node) { return node.op == Op::unpack || ir::is_decoding(node); }
 
+/// Whether the node is on the way from codes to the floats that they stand for.
+bool rescales(const ir::Graph& graph, const Node& node) {
+  const Node* product = node.has("loose") ? graph.producer(node.inputs[0]) : &node;
+  if (product == nullptr || !product->is(ir::Opcode::mul)) return false;
+  const Node* source = graph.producer(product->inputs[0]);
+  return source != nullptr && ir::is_decoding(*source) &&
+         graph.type(product->inputs[1]).size() == 1;
+}
+
 class Partition {
  public:
   Partition(const ir::Graph& graph, const std::set<ValueId>& forced)
@@ -254,7 +263,8 @@ class Partition {
     if (root_[id] >= 0) {
       bool row = is_anchor(node.op) && !is_heavy_anchor(node.op);
       reader = {row ? root_[id] : Reader::kMemory, id};
-    } else if (stored_[value] || !(ir::is_view(node.op) || is_scalar_cast(node) || expands(node))) {
+    } else if (stored_[value] || !(ir::is_view(node.op) || is_scalar_cast(node) || expands(node) ||
+                                   rescales(graph_, node))) {
       if (stored_[value] || !can_inline(node, reader)) {
         stored_[value] = true;
         reader = {value, id};

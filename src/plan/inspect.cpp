@@ -1,3 +1,5 @@
+#include <set>
+
 #include <nlohmann/json.hpp>
 
 #include "plan/file.h"
@@ -183,6 +185,8 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
   }
   std::map<std::string, Json> reasons;
   for (const Json& kept : report["precision"]["kept"]) reasons[kept["name"]] = kept["reason"];
+  std::set<std::string> names;
+  for (const Step* layer : plan.layers(0)) names.insert(layer->name);
   for (int block = 0; block < plan.end_block(0); ++block) {
     for (const Step& step : plan.blocks[block].steps) {
       bool calls = step.kind == Step::Kind::call;
@@ -191,7 +195,9 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
       bool on_host = calls ? step.on_host : plan.kernels[step.kernel].on_host;
       if (on_host && !device.is_host()) layer["copies"] = describe_copies(step, plan, device);
       for (const std::string& node : step.nodes) {
-        if (reasons.contains(node) && !layer.contains("kept")) layer["kept"] = reasons[node];
+        bool is_own = node == step.name || !names.contains(node);  // Views carry names onwards.
+        if (is_own && reasons.contains(node) && !layer.contains("kept"))
+          layer["kept"] = reasons[node];
       }
       report["layers"].push_back(std::move(layer));
     }

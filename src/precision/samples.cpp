@@ -137,7 +137,7 @@ void expect_values(const Samples& samples) {
       if (tensor.kind() != Tensor::Kind::array || tensor.size() > 0) return;
     }
   }
-  fail(ErrorCode::invalid_argument, "the samples hold no values");
+  if (!samples.empty()) fail(ErrorCode::invalid_argument, "the samples hold no values");
 }
 
 template <typename Item>

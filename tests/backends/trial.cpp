@@ -21,7 +21,7 @@ Tensor random_input(DType dtype, const ir::Ints& shape, Range range, uint64_t se
   Tensor uniform(DType::float32, shape);
   fill_random(uniform, seed);
   Tensor result(dtype, shape);
-  bool real = is_float(dtype);
+  bool real = is_float(dtype) || dtype == DType::float8_e4m3fn;
   for (int64_t i = 0; i < result.size(); ++i) {
     double share = (uniform.data<float>()[i] + 1.0) / 2;
     double value = range.low + share * (range.high - range.low + (real ? 0 : 1));
@@ -88,7 +88,7 @@ void Trial::judge(const std::vector<std::string>& outputs) const {
 void Trial::judge(std::string_view output, const Tensor& wanted) const {
   Tensor found(wanted.dtype(), wanted.shape());
   std::memcpy(found.data(), output.data(), found.byte_size());
-  bool real = is_float(found.dtype());
+  bool real = is_float(found.dtype()) || (encodes_ && !is_integer(found.dtype()));
   double typical = root_mean_square(wanted);
   int64_t wrong = 0;
   // A value that is nearly halfway may take the next code. Rounding the wrong way moves half.

@@ -2,6 +2,7 @@
 // them.
 //
 // By default each case compiles one tactic for one GPU, in rotation. FULL_TESTS=1 compiles all.
+// BACKENDS_CASE and BACKENDS_TACTIC keep the cases and tactics with that text in their names.
 #include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <nvrtc.h>
@@ -78,8 +79,10 @@ class Compile : public testing::Test {
 TEST_F(Compile, EveryCaseHasKernelsThatCompile) {
   bool full = std::getenv("FULL_TESTS") != nullptr;
   const char* only = std::getenv("BACKENDS_TACTIC");
+  const char* cases = std::getenv("BACKENDS_CASE");
   size_t turn = 0;
   for (const Case& test : all_cases()) {
+    if (cases != nullptr && test.name.find(cases) == std::string::npos) continue;
     sdk::Region region{ir::parse_text(test.text), test.tf32};
     // Most tactics are Hopper's, so it takes every other turn.
     const cuda::Target& target =

@@ -72,12 +72,12 @@ def test_each_product_is_quantized_or_says_why_not(name, precision, target):
         for node in model.graph.node
         if node.op_type in ("MatMul", "Gemm", "Conv") and node.input[1] in weights
     }
-    layers = [layer for layer in report["layers"] if products & set(layer["nodes"])]
+    layers = [layer for layer in report["layers"] if layer["name"] in products]
     assert any(layer["precision"] == precision for layer in layers) or any(
         "slower" in layer.get("kept", "") for layer in layers
     )
-    for layer in layers:
-        assert layer["precision"] == precision or "kept" in layer or "cast" in layer["name"]
+    for layer in {layer["name"]: layer for layer in layers}.values():
+        assert layer["precision"] == precision or "kept" in layer
     assert error_of(engine, model) < 0.1
 
 

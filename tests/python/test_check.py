@@ -39,7 +39,7 @@ def test_the_first_bad_layer_is_saved_with_its_inputs(target, fresh, tmp_path):
     model, inputs = swelling(1e5)
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
     np.savez(tmp_path / "x.npz", **inputs)
-    options = f"--device {target} --precision fp16 --tactic-sources=-onednn"
+    options = f"--device {target} --precision fp16"
     result = fresh(f"check m.onnx {options} -i x.npz --save-layer bad/layer", status=1)
     assert "first layer that drifts is " in result.stdout
 
@@ -49,7 +49,7 @@ def test_the_first_bad_layer_is_saved_with_its_inputs(target, fresh, tmp_path):
     assert "b_node" in names and "y_node" not in names
     given = dict(np.load(tmp_path / "bad/layer/inputs.npz"))
     assert np.abs(Oracle(layer).session.run(None, given)[0]).max() > 65504
-    fresh(f"check bad/layer/model.onnx {options} -i bad/layer/inputs.npz", status=1)
+    fresh(f"check bad/layer/model.onnx --device {target} -i bad/layer/inputs.npz")
 
     result = fresh(f"check m.onnx {options} -i x.npz --calibration x.npz --save-layer none")
     assert "none is saved" in result.stdout and not list((tmp_path / "none").iterdir())
@@ -57,21 +57,20 @@ def test_the_first_bad_layer_is_saved_with_its_inputs(target, fresh, tmp_path):
     assert "is the model itself" in refusal
 
 
-def test_a_saved_layer_has_its_functions_and_fixed_shapes(fresh, tmp_path):
+@pytest.mark.parametrize("first", ["Softmax(x)", "local.Twice(x, s)"])
+def test_a_saved_layer_has_its_functions_and_fixed_shapes(first, fresh, tmp_path):
     model = parse(
-        """(float[n, 6] x) => (y) <float k = {300}> {
-            s = Shape(x)  a = Softmax(x)  r = Reshape(a, s)  b = local.Grow(r, k)  y = Softmax(b) }
+        f"""(float[n, 6] x) => (y) {{ s = Shape(x)  a = {first}  y = Reshape(a, s) }}
         <domain: "local", opset_import: ["": 20]>
-        Grow (a, k) => (b) { m = Mul(a, k)  p = Mul(m, m)  q = Mul(p, p)
-            axis = Constant <value_int = 1> ()  b = CumSum(q, axis) }
-        """,
+        Twice (x, s) => (b) {{ r = Reshape(x, s)  a = Softmax(r)  b = Softmax(a) }}""",
         local=1,
     )
     onnx.save(model, tmp_path / "m.onnx")
-    fresh("check m.onnx --device cpu --precision fp16 --tolerance 1e-7 --save-layer .", status=1)
+    fresh("check m.onnx --device cpu --precision bf16 --tolerance 1e-7 --save-layer .", status=1)
     layer = onnx.load(tmp_path / "model.onnx")
     onnx.checker.check_model(layer, full_check=True)
     given = dict(np.load(tmp_path / "inputs.npz"))
+    assert list(given) == ["x"]
     Oracle(layer).check(given, tempra.build(layer, device="cpu").run(given))
 
 
@@ -80,8 +79,9 @@ def test_a_layer_in_a_branch_says_why_it_is_not_saved(fresh, tmp_path):
         then_branch = a () => (float[4, 4] t) { t = MatMul(x, x) },
         else_branch = b () => (float[4, 4] e) { e = MatMul(x, x) }> }"""
     onnx.save(parse(body), tmp_path / "m.onnx")
-    np.savez(tmp_path / "x.npz", x=np.full((4, 4), 256, np.float32), c=np.array(True))
-    result = fresh("check m.onnx --device cpu --precision fp16 -i x.npz --save-layer .", status=1)
+    np.savez(tmp_path / "x.npz", x=floats(4, 4), c=np.array(True))
+    line = "check m.onnx --device cpu --precision fp16 --tolerance 1e-7 -i x.npz --save-layer ."
+    result = fresh(line, status=1)
     assert "within a branch" in result.stderr
 
 

@@ -64,8 +64,8 @@ def expected(model, inputs):
 
 
 def precision_of(engine, node):
-    (layer,) = (layer for layer in engine.inspect()["layers"] if node in layer["nodes"])
-    return layer["precision"]
+    layers = [layer for layer in engine.inspect()["layers"] if layer["name"] == node]
+    return layers[-1]["precision"]  # A cast of its operand may come first.
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 5e-3), ("bf16", 4e-2)])
@@ -85,13 +85,13 @@ def test_the_edges_of_the_range_are_safe(case, precision, tolerance, target):
 def swelling(scale):
     """Its middle is `scale` times as large as its ends."""
     inputs = {"x": floats(8, 32)}
-    body = "{ a = MatMul(x, u)  b = MatMul(a, v)  r = Relu(b)  c = MatMul(r, w)  y = MatMul(c, u) }"
+    body = "{ a = MatMul(x, u)  b = MatMul(a, v)  r = Relu(b)  c = MatMul(r, w)  y = MatMul(c, t) }"
     u, v, w = (floats(32, 32 + i)[:, :32] / 5 for i in range(3))
     root = np.float32(scale**0.5)
-    return model_of(body, inputs, u=u * root, v=v * root, w=w / root**3), inputs
+    return model_of(body, inputs, u=u * root, v=v * root, w=w / root, t=u / root), inputs
 
 
-@pytest.mark.parametrize(("scale", "words"), [(1e5, "fp16's limit"), (1e-7, "too small")])
+@pytest.mark.parametrize(("scale", "words"), [(1e5, "fp16's limit"), (1e-6, "too small")])
 def test_samples_keep_wide_what_would_leave_the_range(scale, words, target):
     model, inputs = swelling(scale)
     wanted = expected(model, inputs)

@@ -279,7 +279,7 @@ def test_a_models_own_scales_give_products_of_bytes(operator, dtype, zero, preci
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("form", ["nbits4", "nbits8", "blocked"])
 def test_weights_stay_packed(form, precision, rows, target):
-    size, bits = 1024, 8 if form == "nbits8" else 4
+    size, bits = 2048, 8 if form == "nbits8" else 4
     if form == "blocked":
         body = "v = DequantizeLinear <axis = 0, block_size = 64> (w, s)  y = MatMul(x, v)"
         weights = integers(I8, size, size, low=-8, high=7).astype(ml_dtypes.int4)
@@ -290,8 +290,9 @@ def test_weights_stay_packed(form, precision, rows, target):
         weights, units = integers(U8, size, size // 64, 8 * bits), scales(size, size // 64)
     model = parse(f"(float[{rows}, {size}] x) => (y) {{ {body} }}", opset=21, com_microsoft=1)
     model.graph.initializer.extend(map(numpy_helper.from_array, (weights, units), "ws"))
-    engine = tempra.build(model, device=target, precision=precision)
+    engine = tempra.build(model, device=target, precision=precision, threads=2)
     memory = engine.inspect()["memory"]
-    assert memory["weights"] + memory["arena"] < size * size * (bits / 8 + 0.5)
+    assert memory["weights"] < size * size * (bits / 8 + 0.1)
+    assert memory["arena"] < size * size  # Half of what they would take in fp16.
     x = {"x": normal(rows, size)}
     Oracle(model, optimize=False).check(x, engine.run(x), 5e-3 if precision == "fp16" else 1e-5)
