@@ -122,10 +122,26 @@ int GeneratedCode::add(const std::string& name, const Epilogue& epilogue, bool s
   std::string fetches;
   std::string body;
   int registers = 0;
+  auto are_codes = [&](sdk::Register r) {
+    DType dtype = program.instructions[r].dtype;
+    return lanes == 8 && printer.is_plain_vector_load(r) && ir::has_byte_product(region_.graph) &&
+           (dtype == DType::int8 || dtype == DType::uint8 || dtype == DType::float8_e4m3fn);
+  };
   for (sdk::Register r = 0; r < std::ssize(program.instructions); ++r) {
     const Instruction& it = program.instructions[r];
     if (r == program.anchor) {
       body += printer.define(r, lanes > 1 ? "values[l]" : "values[0]");
+    } else if (are_codes(r)) {
+      // As words, which the compiler would otherwise take apart and put together again.
+      members += fmt::format("uint2 v{};\n", r);
+      fetches += fmt::format("fetched.v{} = *(const uint2*)&{};\n", r, printer.vector_load(r));
+      body += printer.define(r, fmt::format("byte_at(fetched.v{}, l)", r));
+      registers += 2;
+    } else if (it.kind == Instruction::apply && it.fn == ir::Opcode::cast &&
+               it.dtype == DType::float32 && are_codes(it.operands[0])) {
+      body += printer.define(
+          r, fmt::format("{}_at(fetched.v{}, l)",
+                         dtype_name(program.instructions[it.operands[0]].dtype), it.operands[0]));
     } else if (printer.is_plain_vector_load(r)) {
       members += fmt::format("{} v{};\n", printer.vector_type(it.dtype), r);
       fetches += fmt::format("fetched.v{} = {};\n", r, printer.vector_load(r));
@@ -133,12 +149,13 @@ int GeneratedCode::add(const std::string& name, const Epilogue& epilogue, bool s
       // A quantized product has several vectors along its columns, and chunks share those loads.
       int sharers = region_.is_constant(it.buffer) && ir::has_byte_product(region_.graph) ? 2 : 1;
       registers += static_cast<int>(dtype_size(it.dtype)) * lanes / 4 / sharers;
-    } else if (lanes == 1 && it.kind == Instruction::load && it.guard == sdk::kNoRegister &&
-               it.address.indirect.empty()) {
+    } else if (it.kind == Instruction::load && it.guard == sdk::kNoRegister &&
+               it.address.indirect.empty() &&
+               (lanes == 1 || (!printer.varies(r) && region_.is_constant(it.buffer)))) {
       members += fmt::format("{} v{};\n", sdk::register_type(it.dtype), r);
       fetches += printer.instruction(r) + fmt::format("fetched.v{0} = r{0};\n", r);
       body += printer.define(r, fmt::format("fetched.v{}", r));
-      ++registers;
+      registers += lanes == 1 ? 1 : 0;  // Chunks share a scale.
     } else {
       body += printer.instruction(r);
     }

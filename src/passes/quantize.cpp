@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "base/dtype.h"
 #include "base/storage_types.h"
@@ -26,31 +27,43 @@ using Floats = std::vector<float>;
 class Weights {
  public:
   Weights(const Graph& graph, const Node& product)
-      : slides_(product.op == Op::conv), tensor_(*graph.constant(product.inputs[1])) {}
+      : slides_(product.op == Op::conv), shape_(graph.constant(product.inputs[1])->shape()) {
+    const Tensor& tensor = *graph.constant(product.inputs[1]);
+    int64_t length = tensor.size() / shape_[0];
+    values_.reserve(tensor.size());
+    for (int64_t row = 0; row < shape_[0]; ++row) {
+      std::vector<double> values = reference::load_range<double>(tensor, row * length, length);
+      values_.insert(values_.end(), values.begin(), values.end());
+    }
+  }
 
-  int64_t inputs() const { return tensor_.shape()[slides_ ? 1 : 0]; }
-  int64_t outputs() const { return tensor_.shape()[slides_ ? 0 : 1]; }
-  const ir::Ints& shape() const { return tensor_.shape(); }
+  int64_t inputs() const { return shape_[slides_ ? 1 : 0]; }
+  int64_t outputs() const { return shape_[slides_ ? 0 : 1]; }
+  const ir::Ints& shape() const { return shape_; }
 
   /// Calls `use(input, output, weight)` in the tensor's order.
   template <typename Use>
   void for_each(Use use) const {
-    int64_t length = tensor_.size() / shape()[0];
-    int64_t taps = length / shape()[1];
-    for (int64_t row = 0; row < shape()[0]; ++row) {
-      std::vector<double> values = reference::load_range<double>(tensor_, row * length, length);
-      const double* next = values.data();
-      for (int64_t column = 0; column < shape()[1]; ++column) {
-        for (int64_t tap = 0; tap < taps; ++tap) {
-          use(slides_ ? column : row, slides_ ? row : column, static_cast<float>(*next++));
-        }
+    const float* next = values_.data();
+    int64_t columns = shape_[1];
+    int64_t taps = std::ssize(values_) / shape_[0] / columns;
+    for (int64_t row = 0; row < shape_[0]; ++row) {
+      for (int64_t column = 0; !slides_ && column < columns; ++column) use(row, column, *next++);
+      for (int64_t column = 0; slides_ && column < columns; ++column) {
+        for (int64_t tap = 0; tap < taps; ++tap) use(column, row, *next++);
       }
     }
   }
 
+  /// Adds the squares of each input's weights to its place in `sums`.
+  void add_squares(std::vector<double>& sums) const {
+    for_each([&](int64_t input, int64_t, double weight) { sums[input] += weight * weight; });
+  }
+
  private:
   bool slides_;
-  Tensor tensor_;
+  ir::Ints shape_;
+  Floats values_;
 };
 
 /// How an operand is encoded: what one step of its codes stands for, in each channel.
@@ -63,31 +76,71 @@ struct Code {
   Code(const Graph& graph, const std::vector<const Node*>& readers, DType format,
        const ChannelRanges& ranges)
       : dtype(format == DType::int8 && !ranges.negative ? DType::uint8 : format),
-        steps(ranges.largest.size(), 1) {
+        uniform(format != DType::int8 || readers[0]->op == Op::conv) {
+    constexpr float kTiniest = 1e-20F;  // A step's inverse must be finite.
     float top = std::ranges::max(ranges.largest);
-    if (!std::isnormal(top)) top = 1;
-    uniform = format != DType::int8 || readers[0]->op == Op::conv;
-    float reach = top;
-    if (!uniform) {
-      // A few channels of a transformer's rows are far larger than the rest. Operand and weights
-      // each bear half of that, in the exponent.
-      Floats heaviest(steps.size());
-      for (const Node* reader : readers) {
-        Weights(graph, *reader).for_each([&](int64_t input, int64_t, float weight) {
-          heaviest[input] = std::max(heaviest[input], std::fabs(weight));
-        });
-      }
-      float least = std::max(std::ranges::max(heaviest) / 16, 1e-20F);
-      reach = 0;
-      for (size_t i = 0; i < steps.size(); ++i) {
-        float largest = std::max(ranges.largest[i], top / 64);  // Other inputs may wake a channel.
-        steps[i] = std::sqrt(largest) / std::sqrt(std::max(heaviest[i], least));
-        reach = std::max(reach, largest / steps[i]);
-      }
-    }
+    if (top < kTiniest) top = 1;
     // Room for inputs beyond the samples' costs a float nothing.
     auto highest = static_cast<float>(highest_value(dtype)) / (is_storage(dtype) ? 4.0F : 1.0F);
-    for (float& step : steps) step *= reach / highest;
+    steps.assign(ranges.largest.size(), top / highest);
+    if (uniform) return;
+    std::vector<Weights> weights;
+    for (const Node* reader : readers) weights.emplace_back(graph, *reader);
+    balance(weights, ranges, top, highest);
+  }
+
+  /// The variance that rounding the operand and the weights leaves, summed over a result's
+  /// channels.
+  double noise(const Weights& weights, const std::vector<double>& squares,
+               const ChannelRanges& ranges) const {
+    double of_operand = 0;
+    double codes = 0;
+    for (size_t i = 0; i < steps.size(); ++i) {
+      double step = steps[i];
+      of_operand += step * step * squares[i];
+      codes += ranges.mean_square[i] / (step * step);
+    }
+    double grains = 0;
+    for (double unit : units(weights)) grains += unit * unit;
+    return (of_operand + grains * codes) / 12;  // Rounding to a step leaves that of its square.
+  }
+
+  /// A few channels of a transformer's rows are far larger than the rest. A finer step for the
+  /// others makes their weights coarser, and the noise is least where a step goes as the fourth
+  /// root of the channel's power over that of its weights. That leaves one factor to search for.
+  void balance(const std::vector<Weights>& readers, const ChannelRanges& ranges, float top,
+               float highest) {
+    size_t count = steps.size();
+    std::vector<std::vector<double>> squares(readers.size(), std::vector<double>(count));
+    std::vector<double> gains(count);
+    for (size_t r = 0; r < readers.size(); ++r) {
+      readers[r].add_squares(squares[r]);
+      std::ranges::transform(gains, squares[r], gains.begin(), std::plus());
+    }
+    auto total_noise = [&] {
+      double sum = 0;
+      for (size_t r = 0; r < readers.size(); ++r) sum += noise(readers[r], squares[r], ranges);
+      return sum;
+    };
+    auto mean = [&](const auto& all) { return std::reduce(all.begin(), all.end(), 0.0) / count; };
+    double usual = std::max<double>(mean(ranges.largest), top / 64);
+    double power = mean(ranges.mean_square);
+    double gain = mean(gains);
+    Floats best = steps;
+    double least = total_noise();
+    for (double factor = usual; power > 0 && gain > 0 && factor < 2 * top; factor *= 1.5) {
+      for (size_t i = 0; i < count; ++i) {
+        // Other inputs may wake a channel, or go further in it.
+        double needed = 1.5 * std::max<double>(ranges.largest[i], usual);
+        double ideal =
+            factor *
+            std::pow((ranges.mean_square[i] / power + 0.1) / (gains[i] / gain + 0.1), 0.25);
+        steps[i] = static_cast<float>(std::min(std::max(needed, ideal), 1.125 * top) / highest);
+      }
+      if (double found = total_noise(); found < least)
+        std::tie(best, least) = std::pair(steps, found);
+    }
+    steps = best;
   }
 
   DType weight_dtype() const { return is_storage(dtype) ? dtype : DType::int8; }
@@ -168,11 +221,12 @@ class Quantizer {
         groups[{node->text("quantize"), node->op}].push_back(node);
     }
     for (const auto& [kind, readers] : groups) {
-      const Tensor& largest = readers[0]->tensor("largest");
+      auto floats = [first = readers[0]](const char* name) {
+        const Tensor& tensor = first->tensor(name);
+        return Floats(tensor.data<float>(), tensor.data<float>() + tensor.size());
+      };
       Code code(source_, readers, dtype_from_name(kind.first).value(),
-                {{largest.data<float>(), largest.data<float>() + largest.size()},
-                 {},
-                 readers[0]->integer("negative") != 0});
+                {floats("largest"), floats("mean_square"), readers[0]->integer("negative") != 0});
       Floats factors = code.steps;
       for (float& factor : factors) factor = 1 / factor;
       ValueId x = mapped_[value];
@@ -228,7 +282,8 @@ class Quantizer {
     constant.set("value", encoded);
     Node product = node;
     std::erase_if(product.attributes, [](const auto& it) {
-      return it.first == "quantize" || it.first == "largest" || it.first == "negative";
+      return it.first == "quantize" || it.first == "largest" || it.first == "mean_square" ||
+             it.first == "negative";
     });
     product.inputs = {ir::decode(builder_, codes),
                       ir::decode(builder_, builder_.add(constant, {})[0])};
@@ -271,21 +326,18 @@ double estimate_quantization_error(const Graph& graph, const Node& product, DTyp
   if (is_storage(dtype)) return std::hypot(kFloatError, kFloatError);
   Code code(graph, {&product}, dtype, ranges);
   Weights weights(graph, product);
-  Floats units = code.units(weights);
-  double signal = 0;
-  double noise = 0;  // Rounding to a step leaves a twelfth of its square.
-  weights.for_each([&](int64_t input, int64_t output, double weight) {
-    double step = code.steps[input];
-    double grain = units[output] / step;
-    signal += ranges.mean_square[input] * weight * weight;
-    noise += (step * step * weight * weight + ranges.mean_square[input] * grain * grain) / 12;
-  });
+  std::vector<double> squares(weights.inputs());
+  weights.add_squares(squares);
+  double signal =
+      std::inner_product(squares.begin(), squares.end(), ranges.mean_square.begin(), 0.0);
+  double noise = code.noise(weights, squares, ranges);
   return signal > 0 && std::isfinite(noise) ? std::sqrt(noise / signal) : 1;
 }
 
 void mark_quantized(Node& product, DType dtype, const ChannelRanges& ranges) {
   product.set("quantize", std::string(dtype_name(dtype)));
   product.set("largest", tensor_of(ranges.largest));
+  product.set("mean_square", tensor_of(ranges.mean_square));
   product.set("negative", int64_t{ranges.negative});
 }
 

@@ -354,16 +354,21 @@ std::string Printer::stores() const {
     DType dtype = dtype_of(store.buffer);
     std::string value = encode(dtype, (*this)[store.value]);
     if (is_vector(store.address)) {
-      std::string fill = each_lane("v.e[l] = " + value + ";");
+      std::string place = fmt::format("(b{} + ({}))", store.buffer, address(store.address, false));
+      std::string plain =
+          fmt::format("{{ {0} v; {1}*(GLOBAL {0}*){2} = v; }}\n", vector_type(dtype),
+                      each_lane("v.e[l] = " + value + ";"), place);
       auto steps = lanes_ >= 4 ? find_unencoded(program_, store.value) : std::nullopt;
-      if (steps && varies(*steps)) {
-        fill = fmt::format(
-            "\n#ifdef ENCODES_{0}\nUNROLL for (int l = 0; l < {1}; l += 4) ((u32*)&v)[l / 4] = "
-            "encode_{0}(r{2}[l], r{2}[l + 1], r{2}[l + 2], r{2}[l + 3]);\n#else\n{3}#endif\n",
-            dtype_name(dtype), lanes_, *steps, fill);
+      if (!steps || !varies(*steps)) {
+        text += plain;
+        continue;
       }
-      text += fmt::format("{{ {0} v; {1}*(GLOBAL {0}*)(b{2} + ({3})) = v; }}\n", vector_type(dtype),
-                          fill, store.buffer, address(store.address, false));
+      // As words: a vector of bytes would be taken apart and put together again.
+      text += fmt::format(
+          "\n#ifdef ENCODES_{0}\n{{ struct __align__({5}) Words {{ u32 e[{1} / 4]; }} v;\n"
+          "UNROLL for (int l = 0; l < {1}; l += 4) v.e[l / 4] = encode_{0}(r{2}[l], r{2}[l + 1], "
+          "r{2}[l + 2], r{2}[l + 3]);\n*(Words*){3} = v; }}\n#else\n{4}#endif\n",
+          dtype_name(dtype), lanes_, *steps, place, plain, std::min(lanes_, 16));
     } else {
       std::string statement =
           fmt::format("b{}[{}] = {};", store.buffer, address(store.address, true), value);

@@ -92,6 +92,22 @@ void add_convolutions(Cases& cases, const std::string& code) {
     test.ranges[4] = {10, 60};
     add(cases, {code}, test);
   }
+  Case block = product("byte_conv_bottleneck",
+                       fmt::format(R"(graph(%x: $T[7,56,56,64], %w "constant": {0}[256,64,1,1],
+    %u "constant": float32[256,1,1], %r: $T[7,56,56,256], %f "constant": float32[1],
+    %g "constant": float32[1], %b "constant": float16[256,1,1]) {{
+    %t = transpose(%x) perm=[0,3,1,2]  {1}
+    %c = conv(%l, %v) strides=[1,1] dilations=[1,1] before=[0,0] after=[0,0] groups=1
+    %s = mul(%c, %u)  %h = cast(%s) dtype="float16" loose=1  %k = add(%h, %b)
+    %q = transpose(%r) perm=[0,3,1,2]  %d = cast(%q) dtype="float32" decodes=1  %m = mul(%d, %g)
+    %n = cast(%m) dtype="float16" loose=1  %a = add(%k, %n)  %o = relu(%a)
+    %z = cast(%o) dtype="float32"  %steps = mul(%z, %f)  {2}
+    %y = transpose(%e) perm=[0,2,3,1]  return %y }})",
+                                   weights(code), decoding("%t"), encoding(code)),
+                       code, 64);
+  block.ranges[4] = {20, 30};
+  block.ranges[5] = {0.02, 0.04};
+  add(cases, {code}, block);
   Case plain = product("byte_conv_channels_first",
                        fmt::format(R"(graph(%x: $T[2,20,9,7], %w "constant": {}[11,20,3,2],
     %u "constant": float32[11,1,1]) {{ {}

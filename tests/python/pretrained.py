@@ -58,4 +58,4 @@ def t5_encoder(folder: Path) -> Path:
     from bench import models
 
     model = models.TextEncoder(T5EncoderModel.from_pretrained("google/flan-t5-small")).eval()
-    return models.export(model, models.token_inputs(2), path, "dynamo", ("batch", "length"))
+    return models.export(model, models.token_inputs(2), path, "legacy", ("batch", "length"))

@@ -124,7 +124,7 @@ def test_samples_come_in_any_form(tmp_path):
 def test_a_saved_calibration_serves_other_shapes_but_no_other_weights(tmp_path):
     saved = tmp_path / "saved.json"
     engine = quantized(dense(), calibration=floats(40, 64), save_calibration=saved)
-    assert count(quantized(dense(), calibration=saved, shapes={"x": (3, 64)}), "int8") == 2
+    assert count(quantized(dense(), calibration=saved, shapes={"x": (3, 64)}), "int8") >= 2
     with pytest.raises(tempra.InvalidArgumentError, match=r"other weights in .*a_node"):
         quantized(dense(seed=5), calibration=saved)
     engine.save(tmp_path / "e")

@@ -66,7 +66,13 @@ FUNCTION u16 to_float16(float value) {
     return codes;                                                               \
   }
 INTEGER_ENCODER(encode_int8, "s8")
-INTEGER_ENCODER(encode_uint8, "u8")
+INTEGER_ENCODER(encode_unsigned, "u8")
+
+// ptxas would merge a maximum with zero into the conversion, in a form that Hopper rejects as an
+// illegal instruction. The addition prevents that, and is free after a multiplication.
+FUNCTION u32 encode_uint8(float a, float b, float c, float d) {
+  return encode_unsigned(a + 0.0f, b + 0.0f, c + 0.0f, d + 0.0f);
+}
 
 #if __CUDA_ARCH__ >= 890
 #define ENCODES_float8_e4m3fn
@@ -84,6 +90,26 @@ FUNCTION float from_e4m3(u8 byte) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)byte));
   return from_float16((u16)pair);
 }
+#endif
+
+// One of eight bytes, and the numbers that it stands for. An integer goes by the low bits of 2^23.
+FUNCTION u32 word_at(uint2 bytes, int l) { return l < 4 ? bytes.x : bytes.y; }
+FUNCTION u8 byte_at(uint2 bytes, int l) { return word_at(bytes, l) >> l % 4 * 8; }
+FUNCTION float uint8_at(uint2 bytes, int l) {
+  return FLOAT_BITS(__byte_perm(word_at(bytes, l), 0x4b000000, 0x7650 + l % 4)) - 0x1p23f;
+}
+FUNCTION float int8_at(uint2 bytes, int l) {
+  const u32 word = word_at(bytes, l) ^ 0x80808080;
+  return FLOAT_BITS(__byte_perm(word, 0x4b000000, 0x7650 + l % 4)) - (0x1p23f + 128);
+}
+#if __CUDA_ARCH__ >= 890
+FUNCTION float float8_e4m3fn_at(uint2 bytes, int l) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)(word_at(bytes, l) >> l % 4 / 2 * 16)));
+  return from_float16((u16)(pair >> l % 2 * 16));
+}
+#else
+#define float8_e4m3fn_at(bytes, l) from_e4m3(byte_at(bytes, l))
 #endif
 
 // Where the result is stored in 16 bits or fewer, the hardware's approximations are below its
