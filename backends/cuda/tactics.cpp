@@ -12,15 +12,16 @@ namespace tempra::cuda {
 namespace {
 
 const Family* const kFamilies[] = {
-    &kStem,   &kPooledStem, &kHopperProduct, &kHopperNormProduct, &kHopperChain, &kExcite,
-    &kExpand, &kAttention,  &kDepthwise,     &kPooledDepthwise,   &kCublasLt,    &kCusolver,
+    &kStem,     &kPooledStem, &kHopperProduct, &kPacked,    &kHopperNormProduct, &kHopperChain,
+    &kExcite,   &kExpand,     &kAttention,     &kDepthwise, &kPooledDepthwise,   &kCublasLt,
+    &kCusolver,
 #ifdef TEMPRA_HAS_CUDNN
     &kCudnn,
 #endif
 };
 
 bool uses_tensor_cores(std::string_view own_tactic) {
-  constexpr std::string_view kPrefixes[] = {"hopper.", "stem.", "expand.", "attention."};
+  constexpr std::string_view kPrefixes[] = {"hopper.", "stem.", "expand.", "attention.", "packed."};
   return !own_tactic.starts_with("attention.float") &&
          std::ranges::any_of(kPrefixes,
                              [&](auto prefix) { return own_tactic.starts_with(prefix); });

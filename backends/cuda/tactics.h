@@ -33,6 +33,7 @@ extern const Family kExpand;
 extern const Family kHopperChain;
 extern const Family kHopperNormProduct;
 extern const Family kHopperProduct;
+extern const Family kPacked;
 extern const Family kPooledDepthwise;
 extern const Family kPooledStem;
 extern const Family kStem;

@@ -142,16 +142,19 @@ void add_encodings(Cases& cases, const std::string& code) {
       %r = reshape(%t) shape=[2,{0},{2}]  %z = cast(%r) dtype="float32"  %steps = mul(%z, %f)
       {3}  return %e }})",
                              length, depth, 3 * depth, encoding(code)),
-         .ranges = {{3, {100, 400}}}});
+         .ranges = {{3, {100, 400}}},
+         .optional = true,
+         .hopper_family = "attention."});
   }
 }
 
 void add_packed(Cases& cases) {
   for (auto [rows, bits, block, columns] :
        {std::tuple(1, 4, 32, 200), std::tuple(5, 4, 128, 37), std::tuple(133, 4, 32, 136),
-        std::tuple(3, 8, 64, 72), std::tuple(70, 8, 320, 40), std::tuple(2, 2, 16, 24)}) {
+        std::tuple(3, 8, 64, 72), std::tuple(21, 4, 96, 36), std::tuple(70, 8, 320, 40),
+        std::tuple(2, 2, 16, 24)}) {
     constexpr int kDepth = 320;
-    add(cases, kUsual,
+    add(cases, {"float32", "float16", "bfloat16"},
         {.name = fmt::format("packed_{}_bits_{}x{}", bits, rows, columns),
          .text = fmt::format(R"(graph(%x: $T[{0},{1}], %c "constant": uint8[{2},{3}],
       %s "constant": $T[{4},{3}], %z "constant": uint8[{4},{3}], %b "constant": $T[{3}]) {{
@@ -161,6 +164,15 @@ void add_packed(Cases& cases) {
                              bits, block),
          .ranges = {{1, {0, 255}}, {2, {0.01, 0.03}}, {3, {0, (1 << bits) - 1.0}}}});
   }
+  add(cases, {"float16"},
+      {.name = "packed_with_one_zero",
+       .text = R"(symbol s0 1 4 99  graph(%x: $T[2,s0,2080], %c "constant": uint8[1040,64],
+    %s "constant": float32[1,64], %r: $T[2,s0,64]) { %z = constant() value=float32[1,1]{7.5}
+    %w = unpack(%c, %s, %z) bits=4 block=2080 dtype="$T"  %p = matmul(%x, %w)  %y = add(%p, %r)
+    return %y })",
+       .sizes = {{1}, {13}},
+       .ranges = {{1, {0, 255}}, {2, {0.01, 0.03}}},
+       .hopper_family = "packed."});
 }
 
 }  // namespace

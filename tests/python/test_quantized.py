@@ -290,7 +290,7 @@ def test_weights_stay_packed(form, precision, rows, target):
         weights, units = integers(U8, size, size // 64, 8 * bits), scales(size, size // 64)
     model = parse(f"(float[{rows}, {size}] x) => (y) {{ {body} }}", opset=21, com_microsoft=1)
     model.graph.initializer.extend(map(numpy_helper.from_array, (weights, units), "ws"))
-    engine = tempra.build(model, device=target, precision=precision, threads=2)
+    engine = tempra.build(model, device=target, precision=precision, threads=2, workspace="3M")
     memory = engine.inspect()["memory"]
     assert memory["weights"] < size * size * (bits / 8 + 0.1)
     assert memory["arena"] < size * size  # Half of what they would take in fp16.

@@ -123,8 +123,12 @@ FUNCTION void await_products() {
 
 // Keeps the compiler from reading sums ahead of the wait that makes them ready.
 template <int count>
-FUNCTION void pin(Sum (&sums)[count]) {
-  UNROLL for (int i = 0; i < count; ++i) asm volatile("" : SUM_REGISTER(sums[i])::"memory");
+FUNCTION void pin(float (&sums)[count]) {
+  UNROLL for (int i = 0; i < count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+template <int count>
+FUNCTION void pin(int (&sums)[count]) {
+  UNROLL for (int i = 0; i < count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }
 
 // Keeps the compiler from reusing an operand's registers while a product still reads them.
