@@ -31,7 +31,8 @@ def errors_against_the_reference(model, folder, *options):
         np.save(folder / f"{name}.npy", array)
         command += ["--input", f"{name}={folder / name}.npy"]
     result = subprocess.run(command, capture_output=True, text=True)
-    rows = [line.split() for line in result.stdout.splitlines()[1:][: len(model.onnx.graph.output)]]
+    table = result.stdout.rpartition("\n\n")[2].splitlines()[1:]
+    rows = [line.split() for line in table[: len(model.onnx.graph.output)]]
     assert len(rows) == len(model.onnx.graph.output), result.stderr
     return {name: float(error) for name, error, _ in rows}
 
