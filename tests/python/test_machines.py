@@ -244,3 +244,18 @@ def test_a_copy_may_overlap_its_source_but_not_itself():
         tempra.copy(np.lib.stride_tricks.as_strided(square, strides=(0, 4)), expected)
     with pytest.raises(tempra.InvalidArgumentError, match=r"float32\[9\] into float32\[9,9\]"):
         tempra.copy(square, expected[0])
+
+
+def test_the_environment_may_grow_after_the_libraries_have_loaded(fresh):
+    def grow_and_build():
+        import os
+
+        import tempra
+
+        os.environ["FIRST"] = "1"
+        tempra.backends()
+        for number in range(5000):
+            os.environ[f"MORE_{number}"] = "1"
+        tempra.build("mlp.onnx", device="cpu", shapes={"x": (3, 24)})
+
+    fresh(grow_and_build, MALLOC_PERTURB_=165)

@@ -1,8 +1,11 @@
 #include "onednn/library.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <cstring>
 #include <filesystem>
+#include <vector>
 
 #include "base/error.h"
 #include "tactics.h"
@@ -22,6 +25,18 @@ std::filesystem::path find_file() {
   return std::filesystem::exists(built, ignored) ? built : std::filesystem::path();
 }
 
+/// A second C library keeps pointing to the process's list of variables, which a later `setenv`
+/// frees. So it gets a copy that lasts.
+void copy_environment(void* handle) {
+  static auto* const copy = new std::vector<char*>;
+  auto* theirs = static_cast<char***>(dlsym(handle, "environ"));
+  if (theirs == nullptr || theirs == &environ) return;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry)
+    copy->push_back(strdup(*entry));
+  copy->push_back(nullptr);
+  *theirs = copy->data();
+}
+
 Library open(const std::filesystem::path& path) {
   Library library;
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -30,6 +45,7 @@ Library open(const std::filesystem::path& path) {
     // one that lies beside it.
     handle = dlmopen(LM_ID_NEWLM, path.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (handle == nullptr) fail(ErrorCode::device, "{}", dlerror());
+    copy_environment(handle);
     library.use_locale = reinterpret_cast<decltype(&::uselocale)>(dlsym(handle, "uselocale"));
   }
   auto find = [&]<typename Function>(Function& function, const char* name) {
