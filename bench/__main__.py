@@ -1,4 +1,4 @@
-"""python -m bench {gpu,shapes,decode,cpu,precision,scaling,report}"""
+"""python -m bench {gpu,shapes,decode,cpu,tasks,precision,scaling,report}"""
 
 import argparse
 import signal
@@ -7,7 +7,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from bench import chart, cpu, gpu, precision, report, results, suite
+from bench import chart, cpu, cpu_tasks, gpu, precision, report, results, suite
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,6 +33,11 @@ def _parser() -> argparse.ArgumentParser:
     add = on_gpu.add_argument
     add("--tactics", type=Path, metavar="POLICY.json", help="for every build")
     add("--timeout", type=float, default=300, metavar="S", help="for each step of a case")
+
+    on_cpu = argparse.ArgumentParser(add_help=False)
+    add = on_cpu.add_argument
+    add("--threads", type=int, nargs="+", metavar="N", help="default: one, then all cores")
+    add("--timeout", type=float, default=1800, metavar="S", help="for each case")
 
     parser = argparse.ArgumentParser("python -m bench", description="Time Tempra and its peers.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -67,10 +72,19 @@ def _parser() -> argparse.ArgumentParser:
     decode.add_argument("--profile", action="store_true", help="print each layer's tactic and time")
     decode.set_defaults(also=["decode"], no_peers=False)
     add = commands.add_parser(
-        "cpu", parents=[common, cases], help="against ONNX Runtime"
+        "cpu", parents=[common, cases, on_cpu], help="against ONNX Runtime and OpenVINO"
     ).add_argument
-    add("--threads", type=int, nargs="+", metavar="N", help="default: one, then all cores")
-    add("--timeout", type=float, default=1800, metavar="S", help="for each case")
+    add(
+        "--also",
+        nargs="+",
+        default=[],
+        choices=["startup"],
+        help="at batch 1: a new process's first answer and peak memory, and a build at effort 0",
+    )
+    add = commands.add_parser(
+        "tasks", parents=[common, on_cpu], help="changing sizes, INT8 and decoding, on the CPU"
+    ).add_argument
+    add("--cases", nargs="+", default=list(cpu_tasks.TASKS), choices=list(cpu_tasks.TASKS))
     add = commands.add_parser(
         "precision", parents=[common], help="int8, fp8 and auto against fp16, on the GPU"
     ).add_argument
@@ -106,7 +120,7 @@ def _require(kind: str) -> None:
 
 
 def _measure(cases: list[suite.Case], options: argparse.Namespace) -> list[suite.Row]:
-    kind = "cpu" if options.command == "cpu" else "cuda"
+    kind = "cpu" if options.command in ("cpu", "tasks") else "cuda"
     _require(kind)
     if kind == "cuda" and options.tactics:
         options.tactics.read_bytes()  # A missing file is told now, not minutes later.
@@ -114,7 +128,7 @@ def _measure(cases: list[suite.Case], options: argparse.Namespace) -> list[suite
     rows: list[suite.Row] = []
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
-    run = cpu.run if kind == "cpu" else gpu.run
+    run = {"cpu": cpu.run, "tasks": cpu_tasks.run}.get(options.command, gpu.run)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         options.work = options.work or Path(scratch)
         with closing(run(cases, options, Path(scratch))) as finished:
@@ -151,7 +165,7 @@ def main() -> int:
             rows = results.load(options.files)
             if options.chart:
                 results.write(chart.draw(rows), options.chart)
-        elif options.command in gpu.COMPARISONS:
+        elif options.command in (*gpu.COMPARISONS, "tasks"):
             rows = _measure([], options)
         else:
             batches = gpu.BATCHES if options.command == "gpu" else cpu.BATCHES

@@ -1,15 +1,17 @@
 """Results as Markdown tables."""
 
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bench import results
-from bench.suite import TOLERANCES, Row
+from bench.suite import Row
 
 # The peers with a column of their own. Any other is listed under the table.
 PEERS = {
     "gpu": {"eager": "Eager graph", "compile": "`torch.compile`"},
     "cpu": {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"},
+    "tasks": {"onnxruntime": "ONNX Runtime"},
 }
 PEERS["decode"] = PEERS["gpu"]
 # Measured fp16 TFLOP/s, and TB/s from memory.
@@ -87,7 +89,40 @@ def _cpu_speed(row: Row) -> Cells:
     for name, title in PEERS["cpu"].items():
         peer = _get(row, "peers", name)
         cells += [(title, _number(_get(peer, "ms"), 1)), ("Ratio", _number(_get(peer, "ratio"), 2))]
-    return [*cells, ("Error", _error(row.get("error")))]
+    return [
+        *cells,
+        ("Peak, GFLOP/s", _number(row.get("peak_gflops"), 0)),
+        ("Share", _number(row.get("peak_share"), 2)),
+        ("Error", _error(row.get("error"))),
+        ("Build, s", _number(row.get("build_s"), 1)),
+    ]
+
+
+def _task_speed(row: Row) -> Cells:
+    def digits(ms: float | None) -> str:
+        return "-" if ms is None else f"{ms:.3g}"
+
+    return [
+        ("Task", row["case"]),
+        ("Threads", str(row["threads"])),
+        ("Tempra", digits(row.get("ms"))),
+        ("ONNX Runtime", digits(_get(row, "peers", "onnxruntime", "ms"))),
+        ("Ratio", _number(results.ratio(row), 2)),
+        ("Error", _error(row.get("error"))),
+    ]
+
+
+def _fresh(row: Row) -> Cells:
+    load, build, peer = (_get(row, "fresh", side) for side in ("load", "build", "onnxruntime"))
+    return [
+        _case(row)[0],
+        ("Peak memory, MiB", _quotient(_get(load, "peak_bytes"), MIB, 0)),
+        ("ONNX Runtime's", _quotient(_get(peer, "peak_bytes"), MIB, 0)),
+        ("First answer, s", _number(_get(load, "answer_s"), 3)),
+        ("ONNX Runtime's", _number(_get(peer, "answer_s"), 3)),
+        ("Build at effort 0, s", _number(_get(build, "open_s"), 3)),
+        ("ONNX Runtime's opening", _number(_get(peer, "open_s"), 3)),
+    ]
 
 
 def _memory(row: Row) -> Cells:
@@ -136,11 +171,12 @@ def _host_arrays(row: Row) -> Cells:
     return cells
 
 
-# The further tables of a GPU run, each for the rows that have its key.
+# The further tables of a run, each for the rows that have its key.
 _EXTRAS: dict[str, Callable[[Row], Cells]] = {
     "memory": _memory,
     "warm_build": _startup,
     "pageable": _host_arrays,
+    "fresh": _fresh,
 }
 
 
@@ -170,7 +206,7 @@ def _shapes(row: Row) -> Iterator[str]:
 
 
 def _notes(row: Row) -> Iterator[str]:
-    tolerance = TOLERANCES[row["precision"]]
+    tolerance = results.tolerance(row)
     yield from (f"FAILED: {fault}" for fault in results.faults(row, tolerance))
     for name, peer in row.get("peers", {}).items():
         yield from results.faults(peer, tolerance, f"{name}: ")
@@ -191,12 +227,17 @@ def _summary(rows: list[Row]) -> str:
         missing = sum(not _get(row, "peers", name, "ms") for row in rows if results.ratio(row))
         if missing:
             text += f" {title} was not timed in {missing} of them."
+        elif rows[0]["suite"] == "cpu":
+            own = [row["peers"][name]["ratio"] for row in rows if results.ratio(row)]
+            text += f" Against {title}: {statistics.geometric_mean(own):.3f}, and {min(own):.2f}."
     return text
 
 
 def _section(rows: list[Row], peaks: Peaks) -> Iterator[str]:
     if rows[0]["suite"] == "shapes":
         yield from _shapes(rows[0])
+    elif rows[0]["suite"] == "tasks":
+        yield _table([_task_speed(row) for row in rows])
     else:
         gpu = rows[0]["suite"] != "cpu"
         yield _table([_gpu_speed(row, peaks) if gpu else _cpu_speed(row) for row in rows])

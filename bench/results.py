@@ -9,8 +9,12 @@ from pathlib import Path
 from bench.suite import MODELS, TOLERANCES, Row
 
 
+def tolerance(row: Row) -> float:
+    return float(row.get("tolerance", TOLERANCES[row["precision"]]))
+
+
 def passed(row: Row) -> bool:
-    return "failure" not in row and row["error"] <= TOLERANCES[row["precision"]]
+    return "failure" not in row and row["error"] <= tolerance(row)
 
 
 def faults(part: Row, tolerance: float, path: str = "") -> Iterator[str]:
@@ -26,7 +30,7 @@ def faults(part: Row, tolerance: float, path: str = "") -> Iterator[str]:
 
 def complete(row: Row) -> bool:
     """Whether all that was asked of Tempra was measured, and right."""
-    return not any(faults(row, TOLERANCES[row["precision"]]))
+    return not any(faults(row, tolerance(row)))
 
 
 def ratio(row: Row) -> float | None:
@@ -63,6 +67,7 @@ def grouped(rows: list[Row]) -> dict[str, list[Row]]:
         title += ", outside the suite" if is_outside(row) else ""
         title += ", one engine for many shapes" if row["suite"] == "shapes" else ""
         title += ", decoding with a static cache" if row["suite"] == "decode" else ""
+        title = f"{hardware}, tasks" if row["suite"] == "tasks" else title
         groups[title][row["case"], row.get("threads", 0)] = row
     return {title: list(group.values()) for title, group in groups.items()}
 
