@@ -9,6 +9,7 @@
 #include <mutex>
 #include <utility>
 
+#include "buffers.h"
 #include "dlpack.h"
 #include "objects.h"
 #include "tempra/error.hpp"
@@ -51,7 +52,8 @@ struct Binding {
       const DType dtype = items.empty() ? DType::float32 : items[0].dtype();
       return Tensor::sequence(dtype, std::move(items));
     }
-    std::optional<Buffer> buffer = from_exchange_table(value, stream, writable);
+    std::optional<Buffer> buffer = from_plain_array(value, writable);
+    if (!buffer) buffer = from_exchange_table(value, stream, writable);
     if (!buffer) buffer = convert_slowly(name, value, convert, stream, writable);
     owners.push_back(std::move(buffer->owner));
     return std::move(buffer->tensor);

@@ -9,6 +9,7 @@
 
 #include <exception>
 
+#include "buffers.h"
 #include "context.h"
 #include "dlpack.h"
 #include "process.h"
@@ -122,7 +123,7 @@ nb::list describe(const std::vector<TensorInfo>& tensors) {
 }
 
 void bind_buffers(nb::module_& module) {
-  nb::class_<Buffer>(module, "Buffer")
+  nb::class_<Buffer>(module, "Buffer", nb::type_slots(buffer_slots()))
       .def("__init__",
            [](Buffer* self, uintptr_t address, int dtype, std::vector<int64_t> shape,
               nb::object owner) {
@@ -153,9 +154,6 @@ void bind_buffers(nb::module_& module) {
                    [](const Buffer& self) { return static_cast<int>(self.tensor.dtype()); })
       .def_prop_ro("shape", [](const Buffer& self) { return self.tensor.shape(); })
       .def_prop_ro("device", [](const Buffer& self) { return self.tensor.device().id(); })
-      .def_prop_ro(
-          "address",
-          [](const Buffer& self) { return reinterpret_cast<uintptr_t>(self.tensor.data()); })
       .def_static("from_capsule",
                   [](const nb::capsule& capsule, bool writable) {
                     std::vector<int64_t> strides;

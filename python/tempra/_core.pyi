@@ -10,7 +10,6 @@ class Buffer:
     dtype: int
     shape: list[int]
     device: str
-    address: int
     physical_index: int
     def __init__(self, address: int, dtype: int, shape: Sequence[int], owner: object) -> None: ...
     @staticmethod

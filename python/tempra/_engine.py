@@ -11,7 +11,7 @@ import numpy as np
 from tempra import _core, _options, _precision
 from tempra._errors import InvalidArgumentError
 from tempra._options import Options, PathLike, Shapes
-from tempra._tensors import DTYPES, convert, wrap_outputs
+from tempra._tensors import convert, dtype_of, wrap_outputs
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -55,7 +55,7 @@ def _describe(
     optional: bool,
 ) -> TensorInfo:
     shape = (dim.min if dim.min == dim.max else dim for dim in (Dim(*fields) for fields in dims))
-    return TensorInfo(name, DTYPES[dtype], tuple(shape) if ranked else None, sequence, optional)
+    return TensorInfo(name, dtype_of(dtype), tuple(shape) if ranked else None, sequence, optional)
 
 
 def _as_dict(tensors: Tensors) -> dict[str, Any]:

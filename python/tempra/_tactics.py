@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tempra._errors import InvalidArgumentError
-from tempra._tensors import DTYPES
+from tempra._tensors import dtype_of
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ Select = Callable[[LayerInfo, list[TacticCandidate]], Iterable[TacticCandidate]]
 
 def _formats(tensors: list[Any]) -> tuple[TensorFormat, ...]:
     return tuple(
-        TensorFormat(DTYPES[dtype], layout, tuple(shape), tuple(strides))
+        TensorFormat(dtype_of(dtype), layout, tuple(shape), tuple(strides))
         for dtype, layout, shape, strides in tensors
     )
 

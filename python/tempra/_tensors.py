@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,7 +9,7 @@ from tempra import _core, _options
 from tempra._errors import InvalidArgumentError
 
 # By their numbers in ONNX.
-DTYPES: dict[int, np.dtype[Any]] = {
+_DTYPES: dict[int, np.dtype[Any]] = {
     1: np.dtype(np.float32),
     2: np.dtype(np.uint8),
     3: np.dtype(np.int8),
@@ -24,21 +23,45 @@ DTYPES: dict[int, np.dtype[Any]] = {
     11: np.dtype(np.float64),
     12: np.dtype(np.uint32),
     13: np.dtype(np.uint64),
-    16: np.dtype(ml_dtypes.bfloat16),
-    17: np.dtype(ml_dtypes.float8_e4m3fn),
-    18: np.dtype(ml_dtypes.float8_e4m3fnuz),
-    19: np.dtype(ml_dtypes.float8_e5m2),
-    20: np.dtype(ml_dtypes.float8_e5m2fnuz),
-    21: np.dtype(ml_dtypes.uint4),
-    22: np.dtype(ml_dtypes.int4),
-    23: np.dtype(ml_dtypes.float4_e2m1fn),
-    24: np.dtype(ml_dtypes.float8_e8m0fnu),
-    25: np.dtype(ml_dtypes.uint2),
-    26: np.dtype(ml_dtypes.int2),
 }
-_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
+# Importing ml_dtypes can take seconds, so it waits until one of these is met.
+_ML_DTYPES = {
+    16: "bfloat16",
+    17: "float8_e4m3fn",
+    18: "float8_e4m3fnuz",
+    19: "float8_e5m2",
+    20: "float8_e5m2fnuz",
+    21: "uint4",
+    22: "int4",
+    23: "float4_e2m1fn",
+    24: "float8_e8m0fnu",
+    25: "uint2",
+    26: "int2",
+}
+_NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 1, 2, 13
+
+
+def _add_ml_dtypes() -> None:
+    import ml_dtypes
+
+    for number, name in _ML_DTYPES.items():
+        _DTYPES[number] = np.dtype(getattr(ml_dtypes, name))
+        _NUMBERS[_DTYPES[number]] = number
+
+
+def dtype_of(number: int) -> np.dtype[Any]:
+    if number not in _DTYPES:
+        _add_ml_dtypes()
+    return _DTYPES[number]
+
+
+def _is_known(dtype: np.dtype[Any]) -> bool:
+    """Whether Tempra has these numbers."""
+    if dtype not in _NUMBERS:
+        _add_ml_dtypes()
+    return dtype in _NUMBERS and dtype.kind != "O"
 
 
 class DeviceTensor:
@@ -55,7 +78,7 @@ class DeviceTensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return DTYPES[self._buffer.dtype]
+        return dtype_of(self._buffer.dtype)
 
     @property
     def device(self) -> str:
@@ -87,27 +110,12 @@ class DeviceTensor:
         return f"DeviceTensor(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
 
 
-class _HostMemory:
-    """The base of an output array, which keeps the library's memory alive."""
-
-    def __init__(self, buffer: _core.Buffer, itemsize: int) -> None:
-        self._buffer = buffer
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (buffer.address, False),
-            "shape": tuple(buffer.shape),
-            "typestr": f"u{itemsize}",
-        }
-
-
 def _to_numpy(buffer: _core.Buffer) -> NDArray[Any]:
-    dtype = DTYPES[buffer.dtype]
+    dtype = dtype_of(buffer.dtype)
     if dtype.kind == "O":
         strings = [text.decode(errors="surrogateescape") for text in buffer.strings()]
         return np.array(strings, dtype).reshape(buffer.shape)
-    if 0 in buffer.shape:
-        return np.empty(buffer.shape, dtype)
-    return np.asarray(_HostMemory(buffer, dtype.itemsize)).view(dtype)
+    return np.ndarray(buffer.shape, dtype, buffer)  # type: ignore[arg-type]
 
 
 def _wrap(value: _core.Buffer | list[_core.Buffer] | None) -> Any:
@@ -138,7 +146,8 @@ def _from_numpy(label: str, array: NDArray[Any], writable: bool) -> _core.Buffer
     if array.dtype.kind in "OSTU" and not writable:
         return _from_strings(label, array)
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    if dtype not in _NUMBERS or dtype.kind == "O":
+    if not _is_known(dtype):
+        _add_ml_dtypes()
         names = ", ".join(str(known) for known in _NUMBERS if known.kind != "O")
         raise InvalidArgumentError(f"{label}: expected one of {names}, found {array.dtype}")
     flags = array.flags
@@ -176,7 +185,7 @@ def convert(name: str, value: Any, stream: int, writable: bool) -> object:
 
 def _strided(name: str, value: Any, writable: bool) -> tuple[_core.Buffer, list[int]]:
     """A Buffer that starts at the first element, and the strides in elements, if it has any."""
-    if isinstance(value, np.ndarray) and value.dtype in _NUMBERS and value.dtype.kind != "O":
+    if isinstance(value, np.ndarray) and _is_known(value.dtype):
         whole = value.flags.aligned and all(step % value.itemsize == 0 for step in value.strides)
         if whole and (value.flags.writeable or not writable):
             buffer = _core.Buffer(value.ctypes.data, _NUMBERS[value.dtype], value.shape, value)

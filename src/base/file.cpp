@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <system_error>
@@ -108,7 +109,10 @@ AtomicFile::~AtomicFile() {
 
 void AtomicFile::write(std::string_view bytes) {
   while (!bytes.empty()) {
-    ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    // The system caches a file in blocks as large as its writes, and maps a block whole. Large ones
+    // would bring all of an embedding table into a process that reads a few rows.
+    constexpr size_t kMostAtOnce = size_t{256} << 10;
+    ssize_t written = ::write(descriptor_, bytes.data(), std::min(bytes.size(), kMostAtOnce));
     if (written < 0 && errno != EINTR) fail_io("write", path_, errno);
     if (written > 0) bytes.remove_prefix(static_cast<size_t>(written));
   }

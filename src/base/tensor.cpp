@@ -1,5 +1,7 @@
 #include "tempra/tensor.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
@@ -20,6 +22,14 @@ void track(tracking::Kind kind, const Tensor& tensor, std::shared_ptr<void>& own
   });
   owner = std::make_shared<std::pair<std::shared_ptr<void>, tracking::Life>>(std::move(owner),
                                                                              std::move(life));
+}
+
+/// Filling small pages takes several times as long as copying to them does.
+void advise_huge_pages(void* data, size_t size) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (std::align(kHugePage, kHugePage, data, size) != nullptr) {
+    madvise(data, size / kHugePage * kHugePage, MADV_HUGEPAGE);  // Only a hint.
+  }
 }
 
 }  // namespace
@@ -61,6 +71,7 @@ Tensor::Tensor(DType dtype, std::vector<int64_t> shape)
     fail(ErrorCode::out_of_memory, "the host has no room for a {} tensor of shape {} ({} bytes)",
          dtype_name(dtype_), shape_text(shape_), byte_size());
   }
+  advise_huge_pages(data_, byte_size());
   owner_ = std::shared_ptr<void>(data_, std::free);
   track(tracking::Kind::tensors, *this, owner_);
 }

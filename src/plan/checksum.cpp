@@ -21,7 +21,8 @@ uint64_t checksum(std::span<const std::string_view> parts) {
   return XXH3_64bits_digest(&state);
 }
 
-uint64_t checksum_in_chunks(std::span<const std::string_view> parts) {
+uint64_t checksum_in_chunks(std::span<const std::string_view> parts,
+                            const std::function<void(std::string_view)>& done) {
   constexpr size_t kChunk = size_t{16} << 20;
   std::vector<std::vector<std::string_view>> chunks;
   size_t room = 0;
@@ -37,8 +38,10 @@ uint64_t checksum_in_chunks(std::span<const std::string_view> parts) {
     }
   }
   std::vector<uint64_t> sums(chunks.size());
-  run_in_parallel(chunks.size(), config::build_threads(),
-                  [&](size_t i) { sums[i] = checksum(chunks[i]); });
+  run_in_parallel(chunks.size(), config::build_threads(), [&](size_t i) {
+    sums[i] = checksum(chunks[i]);
+    for (size_t k = 0; done && k < chunks[i].size(); ++k) done(chunks[i][k]);
+  });
   return checksum({reinterpret_cast<const char*>(sums.data()), sums.size() * sizeof sums[0]});
 }
 

@@ -329,7 +329,8 @@ EngineFile decode_file(const std::shared_ptr<MappedFile>& file) {
   std::string_view index = bytes.substr(0, header.index_size);
   std::string_view data = bytes.substr(header.index_size);
   expect(checksum(index) == header.index_checksum, "its index does not match its checksum");
-  expect(checksum_in_chunks({&data, 1}) == header.data_checksum,
+  auto release = [&](std::string_view part) { file->release(part); };
+  expect(checksum_in_chunks({&data, 1}, release) == header.data_checksum,
          "its weights do not match their checksum");
   file->release(data);
   expect(
