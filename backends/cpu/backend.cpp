@@ -106,6 +106,7 @@ class Backend : public sdk::Backend {
          .compute_units =
              known ? CPU_COUNT(&cores) : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)),
          .numa_node = 0,
+         .max_layers = 2,
          .alignment = kAlignment,
          .memory_total = pages_in_bytes(_SC_PHYS_PAGES)}};
   }

@@ -1,14 +1,15 @@
-// The product of int8 or uint8 operands and int8 weights, exact in int32, on AVX-512 VNNI.
+// The product of int8 or uint8 operands and int8 weights, exact in int32, on AVX2 and AVX-512.
 #pragma once
 
 #include "gemm.h"
 
 namespace tempra::cpu {
 
-/// Whether this processor has the instructions, and the settings allow them.
-bool multiplies_bytes();
+/// Whether this processor has AVX-512 VNNI, and the settings allow it.
+bool has_vnni();
 
-/// Weights in panels: [panel][four terms][column][term], and then what each column's sum starts at.
+/// Weights in panels: [panel][four terms][column][term], what each column's sum starts at, and a
+/// byte that says whether they are small enough for ByteTile::pairs.
 class BytePanels {
  public:
   /// More terms could overflow a sum.
@@ -25,6 +26,7 @@ class BytePanels {
  private:
   Matrices layout_;
   bool signed_left_;
+  int64_t width_;  // A power of two.
   int64_t depth_;  // Both are padded.
   int64_t columns_;
 };

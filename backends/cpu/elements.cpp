@@ -350,6 +350,26 @@ void store(DType dtype, Strided from, Strided to, int64_t rows, int64_t columns)
   });
 }
 
+void load_bytes(const ByteFloats& format, Strided from, Strided to, int64_t rows, int64_t columns) {
+  if (from.column_step == 1) {
+    for (int64_t i = 0; i < rows; ++i) format.widen(from.row<char>(i), to.row<float>(i), columns);
+  } else if (&format == &simd().int8) {
+    convert<int8_t, float>(from, to, rows, columns, [](int8_t x) { return x; });
+  } else {
+    convert<uint8_t, float>(from, to, rows, columns, [](uint8_t x) { return x; });
+  }
+}
+
+void store_bytes(const ByteFloats& format, Strided from, Strided to, int64_t rows,
+                 int64_t columns) {
+  if (from.column_step == 1 && to.column_step == 1) {
+    for (int64_t i = 0; i < rows; ++i) format.narrow(from.row<float>(i), to.row<char>(i), columns);
+  } else {
+    convert<float, uint8_t>(from, to, rows, columns,
+                            [](float x) { return static_cast<uint8_t>(static_cast<int>(x)); });
+  }
+}
+
 void gather(DType dtype, const void* base, const int64_t* offsets, void* to, int64_t count) {
   with_format(dtype, [&]<typename F>(F) {
     const auto* in = static_cast<const typename F::Stored*>(base);

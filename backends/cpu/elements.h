@@ -34,6 +34,9 @@ inline void* advance(void* data, int64_t elements, int64_t element_size) {
 void load(DType dtype, Strided from, Strided to, int64_t rows, int64_t columns);
 /// From the wide form to `dtype` in memory.
 void store(DType dtype, Strided from, Strided to, int64_t rows, int64_t columns);
+/// The same for bytes that are held as floats.
+void load_bytes(const ByteFloats& format, Strided from, Strided to, int64_t rows, int64_t columns);
+void store_bytes(const ByteFloats& format, Strided from, Strided to, int64_t rows, int64_t columns);
 
 /// Loads the elements at `offsets` of `base`, and 0 for this offset.
 constexpr int64_t kNowhere = std::numeric_limits<int64_t>::min();

@@ -155,9 +155,10 @@ void Outlet::close(const Launch& launch, int member, const Rect& rect, const Sin
   if (rest_) rest_->store(launch, member, rect, launch.output, dtype_, {sink.data, sink.step});
 }
 
-Epilogue::Epilogue(const ir::Graph& graph, const ir::Node& anchor, int column_axis)
-    : program_(sdk::lower_epilogue({graph}, anchor, {graph.outputs[0]}).value()),
-      dtype_(graph.dtype(graph.outputs[0])) {
+Epilogue::Epilogue(const ir::Graph& graph, const ir::Node& anchor, int column_axis,
+                   const sdk::Placed& target)
+    : program_(sdk::lower_epilogue({graph}, anchor, target).value()),
+      dtype_(graph.dtype(target.value)) {
   for (int k = 0; k < std::ssize(program_.loops); ++k) {
     (program_.loops[k].axis == column_axis ? sweep_.columns : sweep_.rows).push_back(k);
   }

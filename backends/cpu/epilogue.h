@@ -51,7 +51,10 @@ class Epilogue {
     std::optional<sdk::LoopProgram> rest;  ///< Its anchor is what the sink stored.
   };
 
-  Epilogue(const ir::Graph& graph, const ir::Node& anchor, int column_axis);
+  Epilogue(const ir::Graph& graph, const ir::Node& anchor, int column_axis)
+      : Epilogue(graph, anchor, column_axis, {graph.outputs[0]}) {}
+  Epilogue(const ir::Graph& graph, const ir::Node& anchor, int column_axis,
+           const sdk::Placed& target);
 
   const sdk::LoopProgram& program() const { return program_; }
   const Sweep& sweep() const { return sweep_; }

@@ -9,6 +9,8 @@ constexpr int64_t kMostColumns = 256;
 constexpr int64_t kBlockFloats = 56 << 10;
 /// Multiplications that take a few microseconds.
 constexpr int64_t kLeastTask = 128 << 10;
+/// Below this, a loop over each segment costs more than looking up each term.
+constexpr int64_t kShortSegment = 12;
 
 /// Some segments, whose terms are taken together.
 struct Slab {
@@ -25,8 +27,8 @@ class Runner {
         tiling_(tiling),
         rows_(gemm_.rows.size()),
         batches_(gemm_.a_batches.size()),
-        outlet_(epilogue.bind(schedule, kMostRows * round_up(kMostColumns, tiling.width()),
-                              gemm_.columns % simd().lanes != 0)) {
+        outlet_(
+            epilogue.bind(schedule, kMostRows * round_up(kMostColumns, tiling.width()), false)) {
     if (gemm_.packed) {
       expanded_ =
           schedule.reserve_for_each_thread(tiling.depth * tiling.width() * int64_t{sizeof(float)});
@@ -57,6 +59,10 @@ class Runner {
       ++slabs_.back().end;
       slabs_.back().terms += segment.depth;
       depth_ += segment.depth;
+    }
+    if (depth_ >= kShortSegment * std::ssize(segments_)) return;
+    for (const Segment& segment : segments_) {
+      for (int64_t i = 0; i < segment.depth; ++i) offsets_.push_back(segment.offset + i);
     }
   }
 
@@ -107,8 +113,7 @@ class Runner {
     };
 
     // Between them, a panel's tiles fetch the panel that comes next.
-    int64_t tiles = divide_up(rows.size, tiling_.shape.rows);
-    int64_t step = std::min<int64_t>(divide_up(4 * width * int64_t{sizeof(float)}, tiles), 64);
+    int64_t step = tiling_.prefetch_step(rows.size);
     int64_t end = columns.begin + columns.size;
     Sink sink = outlet_.open(launch, member, rect);
     for (size_t s = 0; s < slabs_.size(); ++s) {
@@ -123,15 +128,19 @@ class Runner {
         const float* next = column + width < end ? panel_at(column + width, slab)
                             : last ? panel_at(end < gemm_.columns ? end : 0, slabs_[0])
                                    : panel_at(columns.begin, slabs_[s + 1]);
-        ProductStrip strip{.rows = starts,
-                           .segments = segments_.data() + slab.begin,
-                           .segments_end = segments_.data() + slab.end,
-                           .panel = panel_at(column, slab),
-                           .sink = sink.at(0, column - columns.begin),
-                           .first = s == 0,
-                           .last = last,
-                           .prefetch = reinterpret_cast<const char*>(next),
-                           .prefetch_step = step};
+        ProductStrip strip{
+            .rows = starts,
+            .segments = segments_.data() + slab.begin,
+            .segments_end = segments_.data() + slab.end,
+            .offsets = offsets_.empty() ? nullptr : &offsets_[slab.first_term],
+            .terms = slab.terms,
+            .panel = panel_at(column, slab),
+            .sink = sink.at(0, column - columns.begin),
+            .first = s == 0,
+            .last = last,
+            .spare = static_cast<int>(column + width < padded ? 0 : padded - gemm_.columns),
+            .prefetch = reinterpret_cast<const char*>(next),
+            .prefetch_step = step};
         auto vectors = static_cast<int>(std::min(width, padded - column) / lanes);
         simd().multiply(strip, rows.size, {tiling_.shape.rows, vectors});
       }
@@ -158,6 +167,7 @@ class Runner {
   Area expanded_;
   std::vector<Segment> segments_;
   std::vector<Slab> slabs_;
+  Ints offsets_;  // Of each term, where the segments are short.
   int64_t depth_ = 0;
   int64_t row_parts_ = 1;
   int64_t column_parts_ = 1;

@@ -32,6 +32,11 @@ struct Tiling {
   int64_t depth;  ///< The most terms that are taken at a time. A multiple of 16.
 
   int64_t width() const { return int64_t{shape.vectors} * simd().lanes; }
+  /// At this step, the tiles of these rows fetch the next panel between them, as far as they can.
+  int64_t prefetch_step(int64_t rows) const {
+    int64_t tiles = divide_up(rows, shape.rows);
+    return std::min<int64_t>(divide_up(4 * width() * int64_t{sizeof(float)}, tiles), 256);
+  }
 };
 
 void add_gemm(Schedule& schedule, Gemm gemm, const Tiling& tiling, const Epilogue& epilogue);

@@ -21,6 +21,28 @@ T& element(const Strided& block, int64_t row, int64_t column) {
   return block.row<T>(row)[column * block.column_step];
 }
 
+/// The 8-bit integers that are only on their way between floats and memory. Held as floats, they
+/// are converted a vector at a time.
+std::vector<bool> find_passing_bytes(const sdk::LoopProgram& program, sdk::Register root,
+                                     bool stores) {
+  const auto& all = program.instructions;
+  auto casts = [](const sdk::Instruction& it) {
+    return it.kind == Kind::apply && it.fn == ir::Opcode::cast;
+  };
+  std::vector<bool> passing(all.size());
+  for (size_t r = 0; r < all.size(); ++r) {
+    const sdk::Instruction& it = all[r];
+    bool plain =
+        it.kind == Kind::load && it.guard == sdk::kNoRegister && it.address.indirect.empty();
+    passing[r] = (it.dtype == DType::int8 || it.dtype == DType::uint8) &&
+                 (plain || (casts(it) && wide(all[it.operands[0]].dtype) == DType::float32));
+    if (casts(it) && it.dtype == DType::float32) continue;
+    for (sdk::Register operand : it.operands) passing[operand] = false;
+  }
+  if (!stores || !program.stores[0].address.indirect.empty()) passing[root] = false;
+  return passing;
+}
+
 }  // namespace
 
 std::optional<int64_t> single_step(Symbols symbols, const sdk::LoopProgram& program,
@@ -82,6 +104,7 @@ void Nest::translate(const Schedule& schedule, const sdk::LoopProgram& program, 
     if (source.guard != sdk::kNoRegister) needed[source.guard] = true;
   }
 
+  std::vector<bool> passing = find_passing_bytes(program, root, stores);
   std::vector<int> place(needed.size(), -1);
   auto bind = [&](const sdk::Address& address) {
     Address bound{schedule.size(address.offset)};
@@ -99,7 +122,8 @@ void Nest::translate(const Schedule& schedule, const sdk::LoopProgram& program, 
     const sdk::Instruction& source = program.instructions[r];
     place[r] = static_cast<int>(instructions_.size());
     Instruction& next = instructions_.emplace_back(Instruction{source.kind, source.dtype});
-    DType form = wide(source.dtype);
+    DType form = passing[r] ? DType::float32 : wide(source.dtype);
+    if (passing[r]) next.bytes = source.dtype == DType::int8 ? &simd().int8 : &simd().uint8;
     next.size = static_cast<int64_t>(dtype_size(source.dtype));
     next.wide_size = static_cast<int64_t>(dtype_size(form));
     next.is_wide = form == source.dtype;
@@ -115,7 +139,9 @@ void Nest::translate(const Schedule& schedule, const sdk::LoopProgram& program, 
       for (sdk::Register operand : source.operands) next.operands.push_back(place[operand]);
       if (source.fn == ir::Opcode::wrap_index) continue;
       DType operand = program.instructions[source.operands.back()].dtype;
-      next.function = find_function(source.fn, operand, source.dtype);
+      if (passing[source.operands.back()]) operand = DType::float32;
+      next.function =
+          passing[r] ? next.bytes->saturate : find_function(source.fn, operand, source.dtype);
       if (source.fn != ir::Opcode::cast) next.wrap = find_wrap(source.dtype);
     }
   }
@@ -216,10 +242,18 @@ class Nest::Runner {
   /// Computes the block's root, and leaves it at `to` as `dtype`.
   void run(Strided anchor, Strided to, DType dtype) {
     const Instruction& root = nest_.instructions_[nest_.root_];
-    bool direct = dtype == wide(root.dtype) && to.column_step == 1 && (root.by_row || rows_ == 1) &&
-                  (root.by_column || columns_ == 1);
+    bool direct = dtype == wide(root.dtype) && root.bytes == nullptr && to.column_step == 1 &&
+                  (root.by_row || rows_ == 1) && (root.by_column || columns_ == 1);
     compute(anchor, direct ? to : Strided());
     const Strided& result = values_[nest_.root_];
+    if (root.bytes != nullptr) {
+      if (dtype == root.dtype) return store_bytes(*root.bytes, result, to, rows_, columns_);
+      for (int64_t i = 0; i < rows_ * columns_; ++i) {  // The caller wants the wide form.
+        element<int64_t>(to, i / columns_, i % columns_) =
+            static_cast<int64_t>(element<float>(result, i / columns_, i % columns_));
+      }
+      return;
+    }
     if (result.data != to.data) cpu::store(dtype, result, to, rows_, columns_);
   }
 
@@ -302,6 +336,10 @@ class Nest::Runner {
     const Address& address = instruction.address;
     void* buffer = launch_.buffers[instruction.buffer];
     Strided from = block(buffer, address, instruction.size);
+    if (instruction.bytes != nullptr) {
+      load_bytes(*instruction.bytes, from, to, rows, columns);
+      return to;
+    }
     if (instruction.guard < 0 && address.indirect.empty()) {
       if (instruction.is_wide && (from.column_step == 1 || columns == 1)) return from;
       cpu::load(instruction.dtype, from, to, rows, columns);

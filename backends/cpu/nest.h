@@ -65,7 +65,8 @@ class Nest {
     int64_t size = 0;  ///< Of an element in memory.
     int64_t wide_size = 0;
     bool is_wide = false;
-    MapFunction function = nullptr;  ///< Null for wrap_index.
+    const ByteFloats* bytes = nullptr;  ///< For an 8-bit integer that is held as a float.
+    MapFunction function = nullptr;     ///< Null for wrap_index.
     MapFunction wrap = nullptr;
     std::vector<int> operands;
     int guard = -1;

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "ir/encoding.h"
+#include "pieces.h"
 
 namespace tempra::cpu {
 namespace {
@@ -74,13 +75,12 @@ ir::ValueId encoded_weight_or_itself(const sdk::Region& region, ir::ValueId valu
   return decodes ? node->inputs[0] : value;
 }
 
-}  // namespace
-
-void add_elementwise(Schedule& schedule, const sdk::LoopProgram& given, DType dtype,
-                     std::function<void*(const Launch&)> to) {
-  sdk::LoopProgram program = given;
+Nest make_nest(Schedule& schedule, sdk::LoopProgram program) {
   sdk::merge_loops(program);
-  Nest nest(schedule, program, choose_sweep(schedule, program));
+  return {schedule, program, choose_sweep(schedule, program)};
+}
+
+void add_nest(Schedule& schedule, Nest nest, DType dtype, std::function<void*(const Launch&)> to) {
   int64_t elements = nest.rows() * nest.columns();
   if (elements == 0) return;
   int64_t tasks = schedule.tasks_for(elements);
@@ -95,6 +95,21 @@ void add_elementwise(Schedule& schedule, const sdk::LoopProgram& given, DType dt
                  dtype);
     });
   });
+}
+
+}  // namespace
+
+void add_elementwise(Schedule& schedule, const sdk::LoopProgram& program, DType dtype,
+                     const std::function<void*(const Launch&)>& to) {
+  constexpr int64_t kLeastToCut = 1024;
+  Nest whole = make_nest(schedule, program);  // At any size, so that the workspace never shrinks.
+  std::vector<sdk::LoopProgram> pieces;
+  if (whole.rows() * whole.columns() >= kLeastToCut)
+    pieces = cut_into_pieces(program, schedule.symbols());
+  if (pieces.empty()) add_nest(schedule, std::move(whole), dtype, to);
+  for (sdk::LoopProgram& piece : pieces) {
+    add_nest(schedule, make_nest(schedule, std::move(piece)), dtype, to);
+  }
 }
 
 void Axes::add(int64_t extent, int64_t step) {

@@ -10,7 +10,7 @@ namespace tempra::cpu {
 
 /// Adds a step that runs an elementwise program, storing `dtype` at the address that `to` gives.
 void add_elementwise(Schedule& schedule, const sdk::LoopProgram& program, DType dtype,
-                     std::function<void*(const Launch&)> to);
+                     const std::function<void*(const Launch&)>& to);
 
 /// Positions counted through several axes, outermost first.
 struct Axes {

@@ -8,6 +8,8 @@
 namespace tempra::cpu {
 namespace {
 
+constexpr int64_t kMostPlanes = 4;
+
 /// The right operand as matrices. One that is broadcast is packed once.
 Matrices matrices_of(const ir::Node& anchor, const Ints& shape, const Ints& strides) {
   if (anchor.op == ir::Op::conv) {
@@ -43,6 +45,12 @@ Operand left_of(const ir::Graph& graph, const ir::Node& anchor, ir::ValueId valu
     if (before == after && before == Shape(before.size(), 0)) before = after = {};
   }
   if (value != anchor.inputs[0]) return Operand::unwidened(graph, value, axis, before, after);
+  // A few planes are read as they are.
+  if (int last = graph.type(value).rank() - 1; anchor.op == ir::Op::conv &&
+                                               provably_le(graph.shape(value)[1], kMostPlanes) &&
+                                               is_adjacent(graph, value, last)) {
+    axis = last;
+  }
   return before.empty() ? Operand::along(graph, value, axis)
                         : Operand::copied(graph, value, axis, before, after);
 }
@@ -91,16 +99,21 @@ void describe_conv(const ir::Graph& graph, const ir::Node& anchor, const Schedul
     corner -= strides[i] * schedule.size(sliding.before[i - 2]);
   }
   int64_t channels = weights[1];
+  int64_t channel_step = channels > 1 ? strides[1] : 1;
+  int64_t run = channel_step == 1 ? channels : 1;
   for (int64_t tap = 0, count = taps.size(); tap < count; ++tap) {
-    int64_t offset = corner + taps.offset(tap);
-    if (tap > 0 && gemm.segments.back().offset + gemm.segments.back().depth == offset) {
-      gemm.segments.back().depth += channels;
-    } else {
-      gemm.segments.push_back({offset, channels});
+    for (int64_t channel = 0; channel < channels; channel += run) {
+      int64_t offset = corner + taps.offset(tap) + channel * channel_step;
+      std::vector<Segment>& all = gemm.segments;
+      if (!all.empty() && all.back().offset + all.back().depth == offset) {
+        all.back().depth += run;
+      } else {
+        all.push_back({offset, run});
+      }
     }
   }
   int64_t groups = anchor.integer("groups");
-  gemm.a_batches.add(groups, channels);
+  gemm.a_batches.add(groups, channels * strides[1]);
   gemm.b_batches.add(groups, 1);
   gemm.columns = weights[0] / groups;
   gemm.side_by_side = true;
@@ -191,14 +204,16 @@ void offer_products(const sdk::Region& region, const ir::Node& anchor, Offers& o
   const Shape& right = region.graph.shape(anchor.inputs[1]);
   int64_t most_terms = (is_conv ? product(std::span(right).subspan(1)) : right.end()[-2]).upper();
   auto codes = ir::find_codes(region.graph, anchor);
-  if (codes && suits && region.graph.dtype((*codes)[1]) == DType::int8 && multiplies_bytes() &&
+  if (codes && suits && region.graph.dtype((*codes)[1]) == DType::int8 && simd().byte_width > 0 &&
       (is_conv ? anchor.integer("groups") == 1 : right.size() == 2) && most_terms > 0 &&
       most_terms <= BytePanels::kMostTerms && find_own_weight(region, (*codes)[1]) >= 0) {
     auto make = [&region, &anchor, codes = *codes] {
       return std::make_unique<ByteKernel>(region, anchor, codes);
     };
-    offers.push_back({.name = "vnni", .make = make, .flags = TEMPRA_TACTIC_8_BIT});
+    offers.push_back({.name = has_vnni() ? "vnni" : "bytes", .make = make});
+    if (has_vnni()) offers.back().flags = TEMPRA_TACTIC_8_BIT;
   }
+  if (is_conv && suits) offer_winograd(region, anchor, offers);
   for (const TileShape& shape : simd().shapes) {
     for (int64_t depth : {384, 768}) {
       if (depth > 384 && most_terms <= 384) continue;

@@ -54,9 +54,67 @@ RowFunction row_function(const ir::Node& anchor, DType dtype) {
   return [=](void* data, int64_t count) {
     auto* row = static_cast<float*>(data);
     if (is_softmax) return simd().softmax(row, count);
-    simd().normalize(row, count, static_cast<float>(epsilon), center);
+    simd().normalize(row, row, count, {static_cast<float>(epsilon), center});
   };
 }
+
+/// A float32 normalization from memory to memory, with no more than a scale and a shift after it.
+struct PlainNorm {
+  struct Rows {
+    ir::ValueId buffer = -1;
+    int64_t offset = 0;
+    int64_t step = 0;
+
+    const float* find(const Launch& launch) const {
+      return buffer < 0 ? nullptr : static_cast<float*>(launch.buffers[buffer]) + offset;
+    }
+  };
+
+  static std::optional<PlainNorm> of(Symbols symbols, const sdk::LoopProgram& program,
+                                     const Sweep& sweep) {
+    auto rows_at = [&](ir::ValueId buffer, const sdk::Address& address) -> std::optional<Rows> {
+      auto step = single_step(symbols, program, address, sweep.rows);
+      if (!step || single_step(symbols, program, address, sweep.columns) != 1) return std::nullopt;
+      return Rows{buffer, address.offset.evaluate(symbols), *step};
+    };
+    auto loaded = [&](sdk::Register r) {
+      const sdk::Instruction& it = program.instructions[r];
+      bool plain = it.kind == sdk::Instruction::load && it.dtype == DType::float32 &&
+                   it.guard == sdk::kNoRegister;
+      return plain ? rows_at(it.buffer, it.address) : std::nullopt;
+    };
+    sdk::Register x = program.stores[0].value;
+    auto take = [&](ir::Opcode fn) {
+      const sdk::Instruction& it = program.instructions[x];
+      if (it.kind != sdk::Instruction::apply || it.fn != fn) return Rows();
+      auto columns = loaded(it.operands[1]);
+      if (!columns || columns->step != 0) return Rows();
+      x = it.operands[0];
+      return *columns;
+    };
+    Rows shift = take(ir::Opcode::add);
+    Rows scale = take(ir::Opcode::mul);
+    auto from = loaded(program.instructions[program.anchor].operands[0]);
+    auto to = rows_at(-1, program.stores[0].address);
+    if (x != program.anchor || !from || !to) return std::nullopt;
+    return PlainNorm{*from, *to, scale, shift};
+  }
+
+  void run(const Launch& launch, const Part& rows, int64_t length, Norm norm) const {
+    norm.scale = scale.find(launch);
+    norm.shift = shift.find(launch);
+    for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
+      simd().normalize(from.find(launch) + row * from.step,
+                       static_cast<float*>(launch.output) + to.offset + row * to.step, length,
+                       norm);
+    }
+  }
+
+  Rows from;
+  Rows to;
+  Rows scale;
+  Rows shift;
+};
 
 class RowsKernel : public Kernel {
  public:
@@ -69,6 +127,9 @@ class RowsKernel : public Kernel {
     for (int k = 0; k < std::ssize(program_.loops); ++k) {
       (program_.loops[k].folded ? sweep_.columns : sweep_.rows).push_back(k);
     }
+    if (anchor.op == ir::Op::normalize && graph_.dtype(result()) == DType::float32) {
+      norm_ = {static_cast<float>(anchor.real("epsilon")), anchor.integer("center") != 0};
+    }
   }
 
   void plan(Schedule& schedule) const override {
@@ -80,9 +141,11 @@ class RowsKernel : public Kernel {
     Area area = schedule.reserve_for_each_thread(capacity * size);
     int64_t tasks = std::min(schedule.tasks_for_terms(after.rows() * length), after.rows());
     DType dtype = graph_.dtype(result());
+    auto plain = norm_ ? PlainNorm::of(schedule.symbols(), program_, sweep_) : std::nullopt;
     schedule.add([=, this](const Launch& launch) {
       launch.parallel(tasks, [&](int64_t task, int member) {
         Part own(after.rows(), tasks, task);
+        if (plain && norm_) return plain->run(launch, own, length, *norm_);
         Strided tile = {launch.at(area, member), length};
         for (int64_t done = 0; done < own.size; done += capacity / length) {
           Rect rect = {own.begin + done, std::min(capacity / length, own.size - done), 0, length};
@@ -102,6 +165,7 @@ class RowsKernel : public Kernel {
   RowFunction change_;
   MapFunction wrap_;
   Sweep sweep_;
+  std::optional<Norm> norm_;
 };
 
 }  // namespace

@@ -120,7 +120,13 @@ bool has_channels_last(const ir::Graph& graph, const ir::Node& anchor) {
 Offers find_offers(const sdk::Region& region) {
   const ir::Graph& graph = region.graph;
   std::vector<const ir::Node*> anchors = sdk::find_anchors(graph);
-  if (graph.outputs.size() != 1 || anchors.size() > 1) return {};
+  if (graph.outputs.size() != 1 || anchors.size() > 2) return {};
+  if (anchors.size() == 2) {
+    Offers offers;
+    if (anchors[1]->op == Op::conv && !has_negative_padding(*anchors[1]))
+      offer_chain(region, *anchors[0], *anchors[1], offers);
+    return offers;
+  }
   if (anchors.empty()) {
     return {{"elementwise", [&] { return std::make_unique<ElementwiseKernel>(region); }}};
   }

@@ -31,9 +31,13 @@ void offer_fold(const sdk::Region& region, const ir::Node& anchor, bool fallback
 void offer_rows(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 void offer_scatter(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 void offer_products(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
+void offer_winograd(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 void offer_windows(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 void offer_attention(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 void offer_onednn(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
+/// For a region of two anchors.
+void offer_chain(const sdk::Region& region, const ir::Node& first, const ir::Node& second,
+                 Offers& offers);
 /// For sort, suppress or resample, where nothing follows the anchor.
 void offer_selection(const sdk::Region& region, const ir::Node& anchor, Offers& offers);
 

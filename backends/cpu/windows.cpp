@@ -1,6 +1,8 @@
 // Depthwise convolution and pooling, on channels-last input with no padded copy. A task makes some
 // lines of the output, each in runs of pixels whose windows meet the border in the same way.
+#include "base/error.h"
 #include "epilogue.h"
+#include "expansion.h"
 #include "ir/builder.h"
 #include "operand.h"
 #include "tactics.h"
@@ -22,6 +24,7 @@ struct Slide {
   int64_t step;  ///< In the input's memory.
 
   int64_t start(int64_t pixel) const { return pixel * stride - before; }
+  int64_t span() const { return (window - 1) * dilation + 1; }
   /// The places in the pixel's window that lie inside the input, as a half-open range.
   std::pair<int64_t, int64_t> inside(int64_t pixel) const {
     int64_t first = divide_up(std::max<int64_t>(-start(pixel), 0), dilation);
@@ -41,13 +44,29 @@ struct Runner {
   void operator()(const Launch& launch) const {
     launch.parallel(tasks, [&](int64_t task, int member) {
       Part own(lines, tasks, task);
-      for (int64_t line = own.begin; line < own.begin + own.size; ++line) {
-        make_line(launch, member, line);
+      Expansion::Lines held;
+      for (int64_t line = own.begin, end = line + own.size; line < end; ++line) {
+        make_line(launch, member, line,
+                  band ? expand(launch, member, held, line, end) : image.data<float>(launch));
       }
     });
   }
 
-  void make_line(const Launch& launch, int member, int64_t line) const {
+  /// Makes the input of this line, and gives the place where its image would start.
+  const float* expand(const Launch& launch, int member, Expansion::Lines& held, int64_t line,
+                      int64_t end) const {
+    const Slide& down = slides[0];
+    auto within = [&](int64_t y) { return std::clamp<int64_t>(y, 0, down.input); };
+    int64_t y = line % down.output;
+    int64_t last = std::min(y + end - line, down.output) - 1;
+    Expansion::Lines needed = {line / down.output, within(down.start(y)),
+                               within(down.start(y) + down.span())};
+    const float* first =
+        band.value().supply(launch, member, held, needed, within(down.start(last) + down.span()));
+    return first - held.begin * down.step;
+  }
+
+  void make_line(const Launch& launch, int member, int64_t line, const float* images) const {
     const Slide& last = slides.back();
     int64_t weight_step = round_up(channels, simd().lanes);
     // First the taps along the other axes, which the whole line shares.
@@ -77,6 +96,18 @@ struct Runner {
                    .taps = shared + count,
                    .channels = channels};
     for (const Run& run : runs) {
+      Rect rect = {line * last.output + run.pixel, run.pixels, 0, channels};
+      work.input = images + rest * image.strides[0];
+      work.pixels = run.pixels;
+      work.sink = outlet.open(launch, member, rect);
+      if (line_function != nullptr) {
+        work.pixel_step = last.step;
+        work.taps = shared;
+        work.taps_end = shared + count;
+        line_function({work, last.start(run.pixel), last.input, weight_step});
+        outlet.close(launch, member, rect, work.sink);
+        continue;
+      }
       Tap* tap = shared + count;
       for (int64_t i = 0; i < count; ++i) {
         for (int64_t place = run.inside.first; place < run.inside.second; ++place) {
@@ -84,12 +115,8 @@ struct Runner {
                     shared[i].weight + place * weight_step};
         }
       }
-      Rect rect = {line * last.output + run.pixel, run.pixels, 0, channels};
-      work.input =
-          image.data<float>(launch) + rest * image.strides[0] + last.start(run.pixel) * last.step;
+      work.input += last.start(run.pixel) * last.step;
       work.taps_end = tap;
-      work.pixels = run.pixels;
-      work.sink = outlet.open(launch, member, rect);
       function(work);
       outlet.close(launch, member, rect, work.sink);
     }
@@ -105,15 +132,21 @@ struct Runner {
   std::vector<Run> runs;
   Area taps;
   Outlet outlet;
+  DepthwiseFunction line_function = nullptr;  ///< In the place of `function`, for runs of any kind.
+  std::optional<Expansion::Band> band;        ///< In the place of the image.
 };
 
 class WindowKernel : public Kernel {
  public:
-  WindowKernel(const sdk::Region& region, const ir::Node& anchor)
-      : Kernel(region),
-        anchor_(anchor),
-        image_(Operand::along(graph_, anchor.inputs[0], 1)),
-        epilogue_(graph_, anchor, 1) {
+  /// `expansion` is the conv that gives the image, if that is in the region too.
+  WindowKernel(const sdk::Region& region, const ir::Node& anchor,
+               const ir::Node* expansion = nullptr)
+      : Kernel(region), anchor_(anchor), epilogue_(graph_, anchor, 1) {
+    if (expansion != nullptr) {
+      expansion_.emplace(region, *expansion, anchor.inputs[0]);
+    } else {
+      image_ = Operand::along(graph_, anchor.inputs[0], 1);
+    }
     if (anchor.op == ir::Op::window_reduce) {
       window_ = anchor.dims("window");
       function_ = anchor.reduction() == ir::Reduction::max ? simd().window_max : simd().window_sum;
@@ -129,17 +162,23 @@ class WindowKernel : public Kernel {
   }
 
   sdk::Packing packing(uint32_t input) const override {
-    return weights_ ? weights_->packing(input) : sdk::Packing{};
+    return weights_ ? owner(input).packing(input) : sdk::Packing{};
   }
   void pack(uint32_t input, sdk::Weights from, void* to) const override {
-    weights_->pack(from[input], to);
+    owner(input).pack(from[input], to);
   }
 
   void plan(Schedule& schedule) const override {
     Ints input = schedule.sizes(graph_.shape(anchor_.inputs[0]));
     Ints output = schedule.sizes(graph_.shape(anchor_.output()));
     ir::Sliding sliding = ir::Sliding::of(anchor_);
-    Runner runner{function_, image_.bind(schedule)};
+    Runner runner{function_};
+    if (expansion_) {
+      int64_t span = (schedule.size(window_[0]) - 1) * sliding.dilations[0] + 1;
+      runner.image.strides = runner.band.emplace(expansion_->bind(schedule, span)).strides;
+    } else {
+      runner.image = image_.bind(schedule);
+    }
     if (weights_) runner.weights = weights_->bind(schedule);
     runner.channels = output[1];
     runner.lines = element_count(output) / output[1] / output.back();
@@ -149,10 +188,23 @@ class WindowKernel : public Kernel {
                                schedule.size(sliding.before[i]), runner.image.strides[i + 2]});
     }
     int64_t padded = round_up(runner.channels, simd().lanes);
-    int64_t tile_floats = std::max(kTileFloats, 4 * padded);
+    int64_t tile_floats = std::max(kTileFloats, 32 * padded);
     int64_t most_pixels = tile_floats / padded / 4 * 4;
-    for (int64_t pixel = 0; pixel < output.back(); ++pixel) {
-      auto inside = runner.slides.back().inside(pixel);
+    const Slide& last = runner.slides.back();
+    if (weights_ && last.dilation == 1 && last.output >= DepthwiseLine::kLeastPixels) {
+      runner.line_function = simd().find_depthwise(last.window, last.stride);
+    }
+    if (runner.line_function != nullptr) {
+      constexpr int64_t kUnit = DepthwiseLine::kLeastPixels;
+      int64_t units = last.output / kUnit;  // The last run takes what is left over, too.
+      int64_t parts = divide_up(units, most_pixels / kUnit - 1);
+      for (int64_t i = 0; i < parts; ++i) {
+        Part own(units * kUnit, parts, i, kUnit);
+        runner.runs.push_back({own.begin, i + 1 < parts ? own.size : last.output - own.begin});
+      }
+    }
+    for (int64_t pixel = 0; runner.line_function == nullptr && pixel < last.output; ++pixel) {
+      auto inside = last.inside(pixel);
       std::vector<Run>& runs = runner.runs;
       if (runs.empty() || runs.back().inside != inside || runs.back().pixels == most_pixels) {
         runs.push_back({pixel, 0, inside});
@@ -162,13 +214,23 @@ class WindowKernel : public Kernel {
     int64_t taps = schedule.size(product(window_));
     runner.tasks =
         std::min(runner.lines, schedule.tasks_for_terms(element_count(output) * taps / 8));
+    // Each task makes the lines at its edges again.
+    if (expansion_)
+      runner.tasks = std::min<int64_t>(
+          runner.lines, int64_t{schedule.threads()} * std::min<int64_t>(output[0], 4));
     runner.taps = schedule.reserve_for_each_thread((2 * taps + 1) * int64_t{sizeof(Tap)});
     runner.outlet = epilogue_.bind(schedule, tile_floats, false);
     schedule.add(std::move(runner));
   }
 
  private:
+  const Panels& owner(uint32_t input) const {
+    bool expands = expansion_ && expansion_->weights().packing(input).size > 0;
+    return expands ? expansion_->weights() : weights_.value();
+  }
+
   const ir::Node& anchor_;
+  std::optional<Expansion> expansion_;
   Operand image_;
   Epilogue epilogue_;
   Shape window_;
@@ -176,15 +238,34 @@ class WindowKernel : public Kernel {
   std::optional<Panels> weights_;
 };
 
+bool is_depthwise(const ir::Graph& graph, const ir::Node& anchor) {
+  if (anchor.op != ir::Op::conv) return false;
+  const Shape& filters = graph.shape(anchor.inputs[1]);
+  return filters[1] == 1 && filters[0] == anchor.integer("groups");
+}
+
 }  // namespace
+
+void offer_chain(const sdk::Region& region, const ir::Node& first, const ir::Node& second,
+                 Offers& offers) {
+  const ir::Graph& graph = region.graph;
+  if (!is_depthwise(graph, second) || find_own_weight(region, second.inputs[1]) < 0) return;
+  try {
+    if (!Expansion::suits(region, first, second.inputs[0]) ||
+        !sdk::lower_epilogue({graph}, second, {graph.outputs[0]})) {
+      return;
+    }
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::unsupported) throw;
+    return;  // What follows the second reads the first's result too.
+  }
+  offers.push_back(
+      {"expand_depthwise", [&] { return std::make_unique<WindowKernel>(region, second, &first); }});
+}
 
 void offer_windows(const sdk::Region& region, const ir::Node& anchor, Offers& offers) {
   bool pools = anchor.op == ir::Op::window_reduce;
-  if (!pools) {
-    if (anchor.op != ir::Op::conv) return;
-    const Shape& filters = region.graph.shape(anchor.inputs[1]);
-    if (filters[1] != 1 || filters[0] != anchor.integer("groups")) return;
-  }
+  if (!pools && !is_depthwise(region.graph, anchor)) return;
   offers.push_back({pools ? "pool" : "depthwise",
                     [&] { return std::make_unique<WindowKernel>(region, anchor); },
                     !has_channels_last(region.graph, anchor)});

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/settings.h"
+#include "base/threads.h"
 #include "builder/builder.h"
 #include "ir/builder.h"
 #include "ir/text.h"
@@ -22,6 +23,7 @@ passes::Trace dumper(int& count) {
 /// its owner is free to overwrite once the build is over. A large model stays mapped instead.
 ir::Graph detach(const ir::Graph& graph, const ir::Graph& imported) {
   constexpr size_t kMostCopied = size_t{1} << 30;
+  constexpr size_t kLeastLater = size_t{1} << 20;  // Worth a thread.
   std::map<const char*, size_t> spans;
   for (const plan::Weight& weight : plan::Model(imported, 0).weights) {
     size_t& size = spans[weight.tensor.data<char>()];
@@ -31,6 +33,7 @@ ir::Graph detach(const ir::Graph& graph, const ir::Graph& imported) {
   for (auto [start, size] : spans) total += size;
   if (total > kMostCopied) return graph;
   std::map<std::pair<const char*, size_t>, std::shared_ptr<Tensor>> copies;
+  std::vector<std::pair<Tensor, void*>> later;
   auto rule = [&](ir::Builder& builder, const ir::Graph&, const ir::Node& node,
                   const std::vector<ir::ValueId>&) -> std::optional<std::vector<ir::ValueId>> {
     if (node.op != ir::Op::constant || node.tensor().size() == 0) return std::nullopt;
@@ -42,12 +45,20 @@ ir::Graph detach(const ir::Graph& graph, const ir::Graph& imported) {
     auto& copy = copies[{data, tensor.byte_size()}];
     if (!copy) {
       copy = std::make_shared<Tensor>(tensor.dtype(), tensor.shape());
-      std::memcpy(copy->data(), data, tensor.byte_size());
+      if (tensor.byte_size() < kLeastLater) {
+        std::memcpy(copy->data(), data, tensor.byte_size());
+      } else {
+        later.emplace_back(tensor, copy->data());
+      }
     }
     return {
         {builder.constant(Tensor::view(copy->data(), tensor.dtype(), tensor.shape(), {}, copy))}};
   };
-  return ir::rewrite(graph, rule);
+  ir::Graph detached = ir::rewrite(graph, rule);
+  run_in_parallel(later.size(), config::build_threads(), [&](size_t i) {
+    std::memcpy(later[i].second, later[i].first.data(), later[i].first.byte_size());
+  });
+  return detached;
 }
 
 }  // namespace

@@ -106,7 +106,8 @@ std::set<int> Planner::joins() {
 }
 
 void Planner::join() {
-  join_layers(draft_plan_, model_, regions_, [&](const auto& joined) { tuner_.tune(joined); });
+  if (!tuner_.runs_nothing())
+    join_layers(draft_plan_, model_, regions_, [&](const auto& joined) { tuner_.tune(joined); });
   uses_.clear();
   for (const plan::Step* layer : draft_plan_.layers()) {
     if (regions_[layer->kernel].winner < 0) refuse(layer->name, regions_[layer->kernel]);

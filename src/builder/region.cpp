@@ -223,11 +223,24 @@ bool Region::has_more_than_fallbacks() const {
                      [](const Option& x) { return x.usable() && !x.tactic.is_fallback(); });
 }
 
+namespace {
+
+/// For a region that has no time: that of writing its output, at 10 GB/s.
+double guess_time(const ir::Graph& graph) {
+  const ir::Type& type = graph.type(graph.outputs[0]);
+  auto bytes = static_cast<double>(dtype_size(type.dtype));
+  for (int64_t size : evaluate(type.shape, graph.symbols->typical()))
+    bytes *= static_cast<double>(std::max<int64_t>(size, 0));
+  return bytes / 1e4;
+}
+
+}  // namespace
+
 double Region::cost() const {
   constexpr double kNever = 1e12;  // Finite, so that sums and differences still compare.
   if (winner < 0) return kNever;
   const Option& chosen = options[winner];
-  double least = chosen.result.time_us.value_or(0);
+  double least = chosen.result.time_us.value_or(guess_time(graph));
   for (const Option& option : options) {
     if (!option.usable() || option.tactic.is_fallback() != chosen.tactic.is_fallback()) continue;
     least = std::min(least, option.result.time_us.value_or(least));

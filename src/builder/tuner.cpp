@@ -73,6 +73,18 @@ bool Tuner::ran_out_of_memory(const Region& region) const {
          std::any_of(region.options.begin(), region.options.end(), is_over);
 }
 
+bool Tuner::runs_nothing() const {
+  // One run of each layer takes the CPU longer than all the rest of a build. What reads times or
+  // workspace still gets them, and another device's tactics are never taken on trust.
+  return options_.effort == 0 && regions_.device().id().is_host() && !fixed_tactic_ &&
+         options_.timing_cache.empty() && !options_.require_cache && !options_.selector.select &&
+         !most_workspace() && !options_.earlier;
+}
+
+bool Tuner::holds_contest(const Region& region) const {
+  return !fixed_tactic_ && !runs_nothing() && can_be_timed(region);
+}
+
 int Tuner::effort() const { return Clock::now() < deadline_ ? effort_ : 0; }
 
 double Tuner::close_call() const { return options_.effort > 2 ? 1.25 : 1.1; }
@@ -216,7 +228,8 @@ void Tuner::remember(Region& region) {
   knowledge_.keep(region);
 }
 
-/// From the fixed tactic on; or else from the fallback, which needs no check.
+/// From the fixed tactic on, or from the likeliest; or else from the fallback, which needs no
+/// check.
 std::vector<int> Tuner::order_without_contest(const Region& region) const {
   std::vector<int> order;
   for (int i = 0; i < std::ssize(region.options); ++i) {
@@ -226,8 +239,9 @@ std::vector<int> Tuner::order_without_contest(const Region& region) const {
     auto first = order.begin() + static_cast<int>(std::min(*fixed_tactic_, order.size() - 1));
     std::rotate(order.begin(), first, order.end());
   } else {
-    std::stable_partition(order.begin(), order.end(),
-                          [&](int i) { return region.options[i].tactic.is_fallback(); });
+    std::stable_partition(order.begin(), order.end(), [&](int i) {
+      return region.options[i].tactic.is_fallback() != (runs_nothing() && can_be_timed(region));
+    });
   }
   return order;
 }
@@ -239,7 +253,7 @@ void Tuner::take_first_that_works(Region& region) {
     Option& option = region.options[index];
     if (load(region, option)) {
       region.winner = index;
-      if (can_be_timed(region)) Contest(*this, region).time_winner();
+      if (can_be_timed(region) && !runs_nothing()) Contest(*this, region).time_winner();
     }
     if (fixed_tactic_ && option.faulted) {
       log_line(Severity::warning, "layer {} ({}): the fixed tactic {} failed: {}",
@@ -279,7 +293,7 @@ std::vector<Region*> Tuner::find_undecided(const std::set<int>& ids) {
   for (int id : ids) {
     Region& region = regions_[id];
     if (region.tuned || !region.viable()) continue;
-    if (!fixed_tactic_ && can_be_timed(region)) {
+    if (holds_contest(region)) {
       knowledge_.recall(region);
       for (Option& option : region.options) fits(option, option.result.workspace);
       if (decide(region)) continue;
@@ -292,7 +306,7 @@ std::vector<Region*> Tuner::find_undecided(const std::set<int>& ids) {
 
 /// What the region's contest is likely to run.
 void Tuner::add_jobs(Region& region, Jobs& jobs) const {
-  if (fixed_tactic_ || !can_be_timed(region)) {
+  if (!holds_contest(region)) {
     jobs.emplace_back(&region, &region.options[order_without_contest(region)[0]]);
     return;
   }
@@ -320,7 +334,7 @@ void Tuner::hold_contests(std::vector<Region*> regions, std::set<int>& ids) {
   }
   std::vector<const Region*> timed(regions.begin(), regions.end());
   std::erase_if(timed, [](const Region* region) { return !can_be_timed(*region); });
-  if (timed.empty()) {
+  if (timed.empty() || runs_nothing()) {
     for (Region* region : regions) take_first_that_works(*region);
     return;
   }
@@ -333,7 +347,7 @@ void Tuner::hold_contests(std::vector<Region*> regions, std::set<int>& ids) {
       region.tuned = true;
       continue;
     }
-    if (fixed_tactic_ || !can_be_timed(region)) {
+    if (!holds_contest(region)) {
       take_first_that_works(region);
       continue;
     }

@@ -23,6 +23,8 @@ class Tuner {
   bool load_winners(const std::set<int>& ids);
   /// Writes down the winner that the region was given in the whole graph.
   void remember(Region& region);
+  /// Whether the build takes each region's likeliest tactic, and runs nothing.
+  bool runs_nothing() const;
   bool ran_out_of_memory(const Region& region) const;
   /// Options that are within this factor of the winner's time are close calls.
   double close_call() const;
@@ -39,6 +41,7 @@ class Tuner {
   class Contest;
   using Jobs = std::vector<std::pair<Region*, Option*>>;
 
+  bool holds_contest(const Region& region) const;
   /// 0 once the time limit has passed.
   int effort() const;
   /// The options whose times are still wanted.

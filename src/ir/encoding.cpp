@@ -41,6 +41,8 @@ ValueId cast_loosely(Builder& builder, ValueId x, DType dtype) {
                         : builder.cast(x, dtype);
 }
 
+bool is_exact(const Node& node) { return node.has("exact"); }
+
 std::optional<std::array<ValueId, 2>> find_codes(const Graph& graph, const Node& node) {
   if (node.op != Op::matmul && node.op != Op::conv) return std::nullopt;
   std::array<ValueId, 2> codes{};

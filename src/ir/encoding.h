@@ -22,6 +22,10 @@ ValueId encode(Builder& builder, ValueId steps, DType dtype);
 /// A cast of a product of floats to a 16-bit type, which need not round unless it is stored.
 ValueId cast_loosely(Builder& builder, ValueId x, DType dtype);
 
+/// Whether a node of floats takes and gives whole numbers of up to 2^24, with no rounding. Such a
+/// conv must add up its own terms, as the ways with fewer multiplications round.
+bool is_exact(const Node& node);
+
 /// The bytes that a matmul or conv multiplies, or nothing for any other node.
 std::optional<std::array<ValueId, 2>> find_codes(const Graph& graph, const Node& node);
 bool has_byte_product(const Graph& graph);

@@ -3,13 +3,14 @@
 //
 // float32 holds every whole number up to 2^24, so sums that cannot pass that are exact in any
 // order. A longer sum is cut into chunks, which are added as integers. Operands are at most 2^11,
-// which TF32 holds too.
+// which TF32 holds too. Bytes times weights that fit int8 are spelled as ir/encoding.h describes.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "base/dtype.h"
 #include "base/storage_types.h"
+#include "ir/encoding.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
 #include "reference/elements.h"
@@ -139,17 +140,67 @@ Expr left_part(Expr product, Expr a, int64_t start, int64_t size) {
   return narrow(a.reshape(grouped), 2, start, size).reshape(shape);
 }
 
-Expr in_chunks(Expr product, Expr a, Expr b, int64_t length) {
-  int axis = depth_axis(product);
-  int64_t depth = b.dim(axis).value();
+/// The float product that stands for `product`.
+Expr multiply(Expr product, Expr a, Expr b) {
+  if (product.is(Op::matmul)) return product.rebuilt({a, b});
+  Node node = product.node();
+  node.inputs = {a.id, b.id};
+  node.set("exact", int64_t{1});
+  return product.with(product.builder->add(std::move(node), {})[0]);
+}
+
+/// `part(start, size)` gives the float product of those steps.
+template <typename Part>
+Expr in_chunks(Expr product, int64_t length, Part part) {
+  int64_t depth = product[1].dim(depth_axis(product)).value();
   std::optional<Expr> total;
   for (int64_t start = 0; start < depth; start += length) {
-    int64_t size = std::min(length, depth - start);
-    Expr part = product.rebuilt({left_part(product, a, start, size), narrow(b, axis, start, size)});
-    part = part.cast(product.dtype());
-    total = total ? map(Opcode::add, {*total, part}) : part;
+    Expr sums = part(start, std::min(length, depth - start)).cast(product.dtype());
+    total = total ? map(Opcode::add, {*total, sums}) : sums;
   }
   return total.value_or(product);
+}
+
+/// A matmul's left operand as bytes less a zero point, which is the same along each row.
+struct CenteredBytes {
+  Expr bytes;
+  std::optional<Expr> zero;
+
+  static std::optional<CenteredBytes> of(Expr x) {
+    std::optional<Expr> zero;
+    if (x.is(Opcode::sub) && (x[1].rank() == 0 || x[1].dim(-1) == 1) && x[0].shape() == x.shape()) {
+      zero = x[1];
+      x = x[0];
+    }
+    if (!x.is(Opcode::cast) || (x[0].dtype() != DType::uint8 && x[0].dtype() != DType::int8))
+      return std::nullopt;
+    return CenteredBytes{x[0], zero};
+  }
+};
+
+/// Multiplies the bytes as they are, and then takes off the zero point's share.
+Expr multiply_bytes(Expr product, const CenteredBytes& left, int64_t start, int64_t size) {
+  Rewriter& builder = *product.builder;
+  const Tensor weights = product[1].node().tensor();
+  int64_t columns = weights.shape()[1];
+  Tensor codes(DType::int8, {size, columns});
+  Tensor totals(DType::float32, {columns});
+  std::fill_n(totals.data<float>(), columns, 0.0f);
+  for (int64_t row = 0; row < size; ++row) {
+    const int32_t* from = weights.data<int32_t>() + (start + row) * columns;
+    for (int64_t i = 0; i < columns; ++i) {
+      codes.data<int8_t>()[row * columns + i] = static_cast<int8_t>(from[i]);
+      totals.data<float>()[i] += static_cast<float>(from[i]);
+    }
+  }
+  ValueId a = ir::decode(builder, narrow(left.bytes, left.bytes.rank() - 1, start, size).id);
+  Expr sums = product.rebuilt(
+      {product.with(a), product.with(ir::decode(builder, builder.constant(codes)))});
+  if (!left.zero) return sums;
+  Expr share = map(Opcode::mul, {as_floats(*left.zero), product.with(builder.constant(totals))});
+  Node difference{Op::map, Opcode::sub, {sums.id, share.id}};
+  difference.set("exact", int64_t{1});
+  return product.with(builder.add(std::move(difference), {})[0]);
 }
 
 /// For a matrix product of any depth: the chunks are a further batch axis.
@@ -187,6 +238,7 @@ std::optional<Expr> skip_integers(Expr x) {
     return std::nullopt;
   }
   Expr product = x[0][0];
+  if (product.is(Opcode::sub) && ir::is_exact(product.node())) return product;
   if (!is_product(product) || product.dtype() != DType::float32) return std::nullopt;
   auto a = range_of(product[0]);
   auto b = a ? range_of(product[1]) : std::nullopt;
@@ -204,11 +256,28 @@ std::optional<Expr> float_product(Expr x) {
   auto safe = static_cast<int64_t>(kLargestSum / std::max(step, 1.0));
   Dim depth = x[1].dim(depth_axis(x));
   if (safe == 0 || (x.is(Op::conv) && !depth.is_constant())) return std::nullopt;
+  constexpr int64_t kLeastForBytes = 1024;
+  auto bytes = x.is(Op::matmul) && x[1].is(Op::constant) && x[1].rank() == 2 &&
+                       right->low >= -128 && right->high <= 127 &&
+                       product(x[1].shape()).value() >= kLeastForBytes
+                   ? CenteredBytes::of(x[0])
+                   : std::nullopt;
+  if (bytes) {
+    // The bytes' own sums and the zero point's share must be exact too.
+    double reach = std::max(left->reach(), 255.0);
+    if (bytes->zero) reach = std::max(reach, range_of(*bytes->zero).value().reach());
+    safe = static_cast<int64_t>(kLargestSum / std::max(reach * right->reach(), 1.0));
+    return in_chunks(x, chunk_length(x, safe, reach), [&](int64_t start, int64_t size) {
+      return multiply_bytes(x, *bytes, start, size);
+    });
+  }
   Expr a = as_floats(x[0]);
   Expr b = as_floats(x[1]);
-  if (depth.upper() <= safe) return x.rebuilt({a, b}).cast(x.dtype());
+  if (depth.upper() <= safe) return multiply(x, a, b).cast(x.dtype());
   if (!depth.is_constant()) return in_batches(x, a, b, safe);
-  return in_chunks(x, a, b, chunk_length(x, safe, left->reach()));
+  return in_chunks(x, chunk_length(x, safe, left->reach()), [&](int64_t start, int64_t size) {
+    return multiply(x, left_part(x, a, start, size), narrow(b, depth_axis(x), start, size));
+  });
 }
 
 }  // namespace

@@ -64,6 +64,7 @@ void add_attention_cases(Cases& cases) {
       {"wide_heads", 1, 2, 2, 33, 70, 128, 128},
       {"heads_of_80", 1, 2, 2, 33, 40, 80, 40},
       {"one_query", 2, 4, 2, 1, 77, 64, 64},
+      {"few_queries", 2, 2, 1, 3, 300, 40, 72, "bool[2,1,3,300]", true, true},
       {"grouped", 2, 6, 2, 24, 40, 32, 32},
       {"one_key_head", 1, 4, 1, 24, 40, 32, 32, "$T[1,4,24,40]"},
       {"causal", 1, 2, 2, 150, 150, 64, 64, "", true},

@@ -242,6 +242,28 @@ void add_stems(Cases& cases) {
   }
 }
 
+/// Large enough that the CPU makes the first convolution in bands.
+void add_banded_expansions(Cases& cases) {
+  auto text = [](std::string_view sizes, int channels, int window, int stride, int dilation,
+                 int before) {
+    return fmt::format(R"(graph(%x: $T[{0},12], %v "constant": $T[{1},12,1,1],
+      %a "constant": $T[{1},1,1], %w "constant": $T[{1},1,{2},{2}], %b "constant": $T[{1},1,1]) {{
+      %t = transpose(%x) perm=[0,3,1,2]
+      %c = conv(%t, %v) strides=[1,1] dilations=[1,1] before=[0,0] after=[0,0] groups=1
+      %s = add(%c, %a)  %h = relu(%s)
+      %d = conv(%h, %w) strides=[{3},{3}] dilations=[{4},{4}] before=[{5},{5}] after=[2,1] groups={1}
+      %e = add(%d, %b)  %g = tanh(%e)  %y = transpose(%g) perm=[0,2,3,1]  return %y }})",
+                       sizes, channels, window, stride, dilation, before);
+  };
+  add(cases, kSingle, joined("expansion_in_bands", text("3,61,37", 72, 3, 1, 1, 1), ""));
+  add(cases, kSingle, joined("expansion_in_bands_strided", text("1,90,75", 40, 5, 2, 1, 9), ""));
+  add(cases, kSingle, joined("expansion_in_bands_skipping", text("1,99,50", 64, 2, 5, 2, 0), ""));
+  Case any = joined("expansion_in_bands_any_size",
+                    "symbol s0 1 2 8  symbol s1 1 64 99 " + text("s0,s1,s1", 24, 3, 2, 1, 1), "");
+  any.sizes = {{1, 1}, {3, 15}, {2, 99}};
+  add(cases, kSingle, any);
+}
+
 }  // namespace
 
 void add_joined_cases(Cases& cases) {
@@ -250,6 +272,7 @@ void add_joined_cases(Cases& cases) {
   add_excitations(cases);
   add_pooled_depthwise(cases);
   add_expansions(cases);
+  add_banded_expansions(cases);
   add_stems(cases);
 }
 

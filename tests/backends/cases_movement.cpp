@@ -53,6 +53,13 @@ void add_pads_and_concats(Cases& cases) {
     graph(%x: $T[s0,16]) { %f = constant() value=$T[]{0.5}  %e = exp(%x)
     %p = pad(%e, %f) before=[2,8] after=[1,8]  %y = neg(%p)  return %y })",
        {{0}, {4}, {51}}});
+  add(cases, {"float32", "float16", "int8"},
+      {"concat_padded_and_reversed",
+       R"(symbol s0 0 9 40  symbol s1 0 9 40
+    graph(%a: $T[3,s0,21], %b: $T[3,s1,21], %c: $T[3,2,21], %f: $T[]) {
+    %n = neg(%b)  %j = concat(%a, %n, %c) axis=1  %p = pad(%j, %f) before=[1,2,0] after=[0,1,3]
+    %y = slice(%p) starts=[3,0,23] steps=[-1,1,-2] shape=[4,s0 + s1 + 5,12]  return %y })",
+       {{40, 31}, {0, 40}, {37, 0}, {1, 1}}});
   add(cases, kWidths, {"concat_last", R"(graph(%a: $T[4,3], %b: $T[4,70], %c: $T[4,1]) {
     %y = concat(%a, %b, %c) axis=1  return %y })"});
   add(cases, kWidths,

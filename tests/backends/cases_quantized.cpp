@@ -69,6 +69,12 @@ void add_matmuls(Cases& cases, const std::string& code) {
   any.text.insert(0, "symbol s0 1 64 999 ");
   any.sizes = {{1}, {131}};
   add(cases, {code}, any);
+  if (!is_real(code)) {  // Two such products add up within 16 bits, but only just.
+    Case small = dense("23", 80, 80, false);
+    small.name += "_small_weights";
+    small.ranges[1] = {-64, 64};
+    add(cases, {code}, small);
+  }
   Case odd = dense("13", 37, 29, false);
   odd.hopper_family.clear();
   add(cases, {code}, odd);

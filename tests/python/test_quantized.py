@@ -202,6 +202,21 @@ def test_long_sums_are_exact_float_products(right, precision, target):
     assert {"fp32", "tf32"} & {layer["precision"] for layer in engine.inspect()["layers"]}
 
 
+@pytest.mark.parametrize("zero", [None, U8(255), U8([0, 7, 255]), I8(-128)], ids=repr)
+@pytest.mark.parametrize(
+    ("depth", "low", "high"), [(70, -64, 64), (70, -128, 127), (1100, -128, -90)]
+)
+def test_bytes_are_multiplied_as_bytes_and_exactly(depth, low, high, zero, target):
+    kind = I8 if isinstance(zero, I8) else U8
+    a = integers(kind, 3, depth, low=int(np.iinfo(kind).max) - 55)
+    b = integers(I8, depth, 72, low=low, high=high)
+    case = Node("MatMulInteger", a, Weight(b), zero)
+    engine = tempra.build(case.model, device=target)
+    centered = a.astype(int) - np.reshape(0 if zero is None else zero, (-1, 1))
+    np.testing.assert_array_equal(engine.run(case.feed)["y0"], centered @ b.astype(int))
+    assert "int8" in {layer["precision"] for layer in engine.inspect()["layers"]}
+
+
 @pytest.mark.parametrize("groups", [1, 2])
 def test_long_convolutions_are_exact(groups, target):
     x, w = integers(U8, 2, 96 * groups, 5, 4, low=200), integers(U8, 8, 96, 3, 3, low=200)

@@ -346,13 +346,15 @@ void offer_onednn(const sdk::Region& region, const ir::Node& anchor, Offers& off
   if (!problem) return;
   auto make = [&region, &anchor, problem = *problem] {
     if (onednn::find_library() == nullptr) {
-      fail(ErrorCode::unsupported, "it needs oneDNN; install that, or build the engine again");
+      fail(ErrorCode::io, "it needs oneDNN; install that, or build the engine again");
     }
     return std::make_unique<onednn::ProductKernel>(region, anchor, problem);
   };
   auto is_listed = [] {
+    // Loading it takes as long as a quick build, so that waits until a tactic is wanted.
+    static const bool installed = !describe_onednn().empty();
     return sdk::setting_is_on("allow_helpers") && !sdk::setting_is_on("blas_fallback") &&
-           onednn::find_library() != nullptr;
+           (installed || onednn::find_library() != nullptr);
   };
   offers.push_back({is_conv ? "onednn_conv" : "onednn_matmul", make, false, "onednn", is_listed});
 }

@@ -3,10 +3,13 @@
 #include <hwy/highway.h>
 
 #include "simd.h"
+#include "simd/attention.h"
+#include "simd/bytes.h"
 #include "simd/map.h"
 #include "simd/product.h"
 #include "simd/rows.h"
 #include "simd/window.h"
+#include "simd/winograd.h"
 
 #define TEMPRA_TEXT(name) HWY_STR(name)
 
@@ -21,8 +24,14 @@ Simd HWY_CONCAT(kernels_, TEMPRA_ISA)() {
           .copy = copy,
           .from_float16 = kHasFloat16 ? widen_float16 : nullptr,
           .to_float16 = kHasFloat16 ? narrow_float16 : nullptr,
+          .int8 = kByteFloats<int8_t>,
+          .uint8 = kByteFloats<uint8_t>,
           .product = kProducts,
           .unpack = unpack,
+          .byte_width = kByteWidth,
+          .byte_product = kByteProducts,
+          .winograd = {kWinograd<2>, kWinograd<4>},
+          .find_depthwise = find_depthwise,
           .depthwise = slide<Window::depthwise>,
           .window_sum = slide<Window::sum>,
           .window_max = slide<Window::max>,
@@ -32,6 +41,9 @@ Simd HWY_CONCAT(kernels_, TEMPRA_ISA)() {
           .softmax = softmax,
           .normalize = normalize,
           .weigh_scores = weigh_scores,
+          .weigh_columns = weigh_columns,
+          .dots = dots,
+          .mix = mix,
           .scale = scale_row};
 }
 

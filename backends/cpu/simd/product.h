@@ -48,19 +48,59 @@ HWY_INLINE void prefetch_tile(const float* corner, int64_t step) {
   }
 }
 
+/// Every four terms fetch `Lines` lines.
+template <int Lines, int Rows, int Vectors>
+HWY_INLINE void add_segments(V (&sums)[Rows][Vectors], const float* (&rows)[Rows],
+                             const ProductStrip& strip, const char*& prefetch) {
+  constexpr int kWidth = Vectors * kLanes;
+  const float* panel = strip.panel;
+  for (const Segment* segment = strip.segments; segment != strip.segments_end; ++segment) {
+    int64_t k = segment->offset;
+    for (int64_t end = k + (segment->depth & -4); k != end; k += 4, panel += 4 * kWidth) {
+      TEMPRA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (i < Lines) __builtin_prefetch(prefetch + i * 64, 0, 2);
+        add_term(sums, rows, k + i, panel + i * kWidth);
+      }
+      prefetch += strip.prefetch_step;
+    }
+    for (int64_t end = segment->offset + segment->depth; k != end; ++k, panel += kWidth) {
+      add_term(sums, rows, k, panel);
+    }
+  }
+}
+
+template <int Rows, int Vectors>
+HWY_INLINE void add_and_finish(V (&sums)[Rows][Vectors], const ProductStrip& strip,
+                               const Sink& sink, int64_t tail) {
+  if (!strip.first) {
+    TEMPRA_EACH_SUM {
+      sums[r][v] += load(sink.data + r * sink.step + v * kLanes, v == Vectors - 1 ? tail : kLanes);
+    }
+  }
+  finish(sums, sink, strip.last, tail);
+}
+
 template <int Rows, int Vectors>
 void multiply(const ProductStrip& strip) {
   constexpr int kWidth = Vectors * kLanes;
-  const char* prefetch = strip.prefetch;
+  const char* prefetch =
+      strip.prefetch != nullptr ? strip.prefetch : reinterpret_cast<const char*>(strip.panel);
+  const int64_t tail = kLanes - strip.spare;
   for (int64_t row = 0; row < strip.tiles * Rows; row += Rows) {
     Sink sink = strip.sink.at(row, 0);
-    prefetch_tile<Rows, Vectors>(sink.data, sink.step);
+    if (strip.prefetch != nullptr) prefetch_tile<Rows, Vectors>(sink.data, sink.step);
     if (strip.last && sink.residual != nullptr) {
       prefetch_tile<Rows, Vectors>(sink.residual, sink.residual_step);
     }
     V sums[Rows][Vectors];
     if (strip.first && sink.bias != nullptr) {
-      TEMPRA_EACH_SUM sums[r][v] = load(sink.bias + v * kLanes);
+      TEMPRA_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        V bias = load(sink.bias + v * kLanes, v == Vectors - 1 ? tail : kLanes);
+        TEMPRA_UNROLL
+        for (int r = 0; r < Rows; ++r) sums[r][v] = bias;
+      }
     } else {
       TEMPRA_EACH_SUM sums[r][v] = zero();
     }
@@ -68,23 +108,22 @@ void multiply(const ProductStrip& strip) {
     TEMPRA_UNROLL
     for (int r = 0; r < Rows; ++r) rows[r] = strip.rows[row + r];
 
-    const float* panel = strip.panel;
-    for (const Segment* segment = strip.segments; segment != strip.segments_end; ++segment) {
-      int64_t k = segment->offset;
-      for (int64_t end = k + (segment->depth & -4); k != end; k += 4, panel += 4 * kWidth) {
-        __builtin_prefetch(prefetch, 0, 2);
-        prefetch += strip.prefetch_step;
-        TEMPRA_UNROLL
-        for (int i = 0; i < 4; ++i) add_term(sums, rows, k + i, panel + i * kWidth);
+    if (strip.offsets != nullptr) {
+      const float* panel = strip.panel;
+      _Pragma("GCC unroll 2") for (const int64_t* at = strip.offsets, *end = at + strip.terms;
+                                   at != end; ++at) {
+        add_term(sums, rows, *at, std::exchange(panel, panel + kWidth));
       }
-      for (int64_t end = segment->offset + segment->depth; k != end; ++k, panel += kWidth) {
-        add_term(sums, rows, k, panel);
-      }
+    } else if (strip.prefetch_step > 64) {
+      add_segments<4>(sums, rows, strip, prefetch);
+    } else {
+      add_segments<1>(sums, rows, strip, prefetch);
     }
-    if (!strip.first) {
-      TEMPRA_EACH_SUM sums[r][v] += load(sink.data + r * sink.step + v * kLanes);
+    if (tail == kLanes) {
+      add_and_finish(sums, strip, sink, kLanes);
+    } else {
+      add_and_finish(sums, strip, sink, tail);
     }
-    finish(sums, sink, strip.last, kLanes);
   }
 }
 

@@ -37,7 +37,17 @@ inline float sum_row(const float* row, int64_t count) { return sum_around<false>
 template <bool Largest>
 float extreme(const float* row, int64_t count) {
   V best = splat(-INFINITY);
-  for (int64_t i = 0; i < count; i += kLanes) {
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    V x[4];
+    TEMPRA_UNROLL
+    for (int v = 0; v < 4; ++v) x[v] = load(row + i + v * kLanes);
+    // The loop below sorts out a NaN from infinities of both signs.
+    if (!hn::AllFalse(Floats(), hn::IsNaN((x[0] + x[1]) + (x[2] + x[3])))) break;
+    best = hn::Max(best, Largest ? hn::Max(hn::Max(x[0], x[1]), hn::Max(x[2], x[3]))
+                                 : hn::Neg(hn::Min(hn::Min(x[0], x[1]), hn::Min(x[2], x[3]))));
+  }
+  for (; i < count; i += kLanes) {
     V x = load(row + i, count - i);
     if (!hn::AllFalse(Floats(), hn::IsNaN(x))) return NAN;
     if (!Largest) x = hn::Neg(x);
@@ -46,25 +56,28 @@ float extreme(const float* row, int64_t count) {
   return Largest ? max_lanes(best) : -max_lanes(best);
 }
 
-/// x becomes (x - center) * factor.
-HWY_INLINE void rescale(float* row, int64_t count, float center, float factor) {
+inline void scale_row(float* row, int64_t count, float factor) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    store((load(row + i) - splat(center)) * splat(factor), row + i);
-  }
-  if (i < count)
-    store((load(row + i, count - i) - splat(center)) * splat(factor), row + i, count - i);
+  for (; i + kLanes <= count; i += kLanes) store(load(row + i) * splat(factor), row + i);
+  if (i < count) store(load(row + i, count - i) * splat(factor), row + i, count - i);
 }
 
-inline void scale_row(float* row, int64_t count, float factor) { rescale(row, count, 0, factor); }
-
-inline void normalize(float* row, int64_t count, float epsilon, bool center) {
+inline void normalize(const float* from, float* to, int64_t count, const Norm& given) {
+  const Norm norm = given;  // Stores cannot change a copy.
   auto size = static_cast<float>(count);
   // Summing around the first element keeps the mean exact for a row far from zero.
-  float first = std::isfinite(row[0]) ? row[0] : 0;
-  float mean = center ? first + sum_around<false>(row, count, first) / size : 0;
-  float variance = sum_around<true>(row, count, mean) / size;
-  rescale(row, count, mean, 1 / std::sqrt(variance + epsilon));
+  float first = std::isfinite(from[0]) ? from[0] : 0;
+  float mean = norm.center ? first + sum_around<false>(from, count, first) / size : 0;
+  float factor = 1 / std::sqrt(sum_around<true>(from, count, mean) / size + norm.epsilon);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    int64_t left = count - i;
+    __builtin_prefetch(from + count + i);
+    __builtin_prefetch(to + count + i, 1);
+    V x = (load(from + i, left) - splat(mean)) * splat(factor);
+    if (norm.scale != nullptr) x *= load(norm.scale + i, left);
+    if (norm.shift != nullptr) x += load(norm.shift + i, left);
+    store(x, to + i, left);
+  }
 }
 
 /// Replaces x by exp(x - max), and gives the sum.
@@ -95,33 +108,6 @@ HWY_INLINE float exponentiate(float* row, int64_t count, float max) {
 
 inline void softmax(float* row, int64_t count) {
   scale_row(row, count, 1 / exponentiate(row, count, extreme<true>(row, count)));
-}
-
-inline float weigh_scores(float* scores, const float* mask, int64_t count, float scale,
-                          RunningSoftmax& state) {
-  V best[2] = {splat(state.max), splat(state.max)};
-  int64_t i = 0;
-  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-    TEMPRA_UNROLL
-    for (int v = 0; v < 2; ++v) {
-      int64_t at = i + v * kLanes;
-      V x = hn::MulAdd(load(scores + at), splat(scale), mask != nullptr ? load(mask + at) : zero());
-      store(x, scores + at);
-      best[v] = hn::Max(best[v], x);
-    }
-  }
-  for (; i < count; i += kLanes) {
-    V added = mask != nullptr ? load(mask + i, count - i) : zero();
-    V x = hn::MulAdd(load(scores + i, count - i), splat(scale), added);
-    store(x, scores + i, count - i);
-    best[0] = hn::Max(best[0], keep(x, count - i, best[0]));
-  }
-  float max = max_lanes(hn::Max(best[0], best[1]));
-  // While every key is hidden, the weights are 0.
-  float center = max == -INFINITY ? 0 : max;
-  float shrink = hn::GetLane(exp_normal(splat(state.max - center)));
-  state = {max, state.sum * shrink + exponentiate(scores, count, center)};
-  return shrink;
 }
 
 }  // namespace tempra::cpu::TEMPRA_ISA
