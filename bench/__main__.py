@@ -78,8 +78,9 @@ def _parser() -> argparse.ArgumentParser:
         "--also",
         nargs="+",
         default=[],
-        choices=["startup"],
-        help="at batch 1: a new process's first answer and peak memory, and a build at effort 0",
+        choices=["own", "startup"],
+        help="an engine without oneDNN, as a further side; at batch 1: "
+        "a new process's first answer and peak memory, and a build at effort 0",
     )
     add = commands.add_parser(
         "tasks", parents=[common, on_cpu], help="changing sizes, INT8 and decoding, on the CPU"

@@ -34,6 +34,7 @@ def _operations(case: Case, folder: Path) -> int:
 
 def job(case: Case, threads: int, options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     isolate(case.name, threads, scratch)
+    import tempra
     from bench import models
 
     path = case.onnx_file(options.work, options.exporter)
@@ -48,6 +49,9 @@ def job(case: Case, threads: int, options: argparse.Namespace, scratch: Path) ->
         "tempra": lambda: context.run(inputs)["output"],
         "onnxruntime": lambda: session.run(None, inputs)[0],
     }
+    if "own" in options.also:
+        alone = tempra.build(path, device="cpu", threads=threads, tactic_sources="own").context()
+        sides["own"] = lambda: alone.run(inputs)["output"]
     versions = cpu_sides.onnxruntime_version()
     if importlib.util.find_spec("openvino"):
         sides["openvino"], version = cpu_sides.openvino(path, inputs, threads)
@@ -57,7 +61,9 @@ def job(case: Case, threads: int, options: argparse.Namespace, scratch: Path) ->
     errors = {name: suite.relative_error(side(), reference) for name, side in sides.items()}
     sides["peak"], peak_operations = cpu_sides.peak(threads, scratch)
     times = cpu_sides.take_turns(sides)
+    own = {"own": {**times["own"], "error": errors.pop("own")}} if "own" in sides else {}
     row: Row = {
+        **own,
         "hardware": cpu_sides.processor(),
         "versions": versions,
         "ms": times["tempra"]["ms"],

@@ -29,6 +29,7 @@ def _peak_bytes() -> int:
 
 def _answer(side: str, path: Path, folder: Path, threads: int) -> Row:
     inputs = dict(np.load(folder / "inputs.npz"))
+    before_import = time.perf_counter()
     __import__("onnxruntime" if side == "onnxruntime" else "tempra")
     start = time.perf_counter()
     if side == "onnxruntime":
@@ -52,7 +53,11 @@ def _answer(side: str, path: Path, folder: Path, threads: int) -> Row:
     answered = time.perf_counter()
     for _ in range(FURTHER_RUNS):
         run()
-    found = {"open_s": opened - start, "answer_s": answered - start, "peak_bytes": _peak_bytes()}
+    found = {
+        "open_s": opened - start,
+        "answer_s": answered - before_import,
+        "peak_bytes": _peak_bytes(),
+    }
     return {**found, "error": suite.relative_error(output, np.load(folder / "reference.npy"))}
 
 

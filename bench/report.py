@@ -230,6 +230,13 @@ def _summary(rows: list[Row]) -> str:
         elif rows[0]["suite"] == "cpu":
             own = [row["peers"][name]["ratio"] for row in rows if results.ratio(row)]
             text += f" Against {title}: {statistics.geometric_mean(own):.3f}, and {min(own):.2f}."
+    if own := [_get(row, "own", "ratio") for row in rows if _get(row, "own", "ratio")]:
+        peers = [row["peers"]["onnxruntime"]["ratio"] for row in rows if _get(row, "own", "ratio")]
+        alone = [peer / time for peer, time in zip(peers, own, strict=True)]
+        text += (
+            " Without oneDNN, against ONNX Runtime: "
+            f"{statistics.geometric_mean(alone):.3f}, and {min(alone):.2f}."
+        )
     return text
 
 

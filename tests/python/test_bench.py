@@ -136,3 +136,20 @@ def test_decoding_is_reported():
     step = row("gpt2-b1", eager=4, compile=2) | {"suite": "decode"}
     assert "2.00 times" in report.progress(step)
     assert "1 of 1 cases: 2.000 times" in report.tables([step])
+
+
+def test_the_cpu_is_summed_up_for_each_peer_and_without_onednn():
+    common = {"suite": "cpu", "precision": "fp32", "threads": 1, "own": {"ratio": 2}}
+    rows = [
+        row(name, 0, onnxruntime=ratio, openvino=1.5) | common
+        for name, ratio in [("a", 2), ("b", 8)]
+    ]
+    text = report.tables(rows)
+    assert "Against ONNX Runtime: 4.000, and 2.00. Against OpenVINO: 1.500, and 1.50." in text
+    assert "Without oneDNN, against ONNX Runtime: 2.000, and 1.00." in text
+
+
+def test_a_task_is_held_to_its_own_tolerance():
+    task = row("a", 0.1, onnxruntime=2) | {"suite": "tasks", "precision": "fp32", "threads": 1}
+    assert "FAILED" in report.tables([task])
+    assert "| 2.00 |" in report.tables([task | {"tolerance": 0.2}])
