@@ -31,7 +31,7 @@ struct Api {
     description.path = std::filesystem::canonical(map->l_name, ignored);
     size_t suffix = description.path.rfind(".so.");
     description.version = suffix == std::string::npos ? "1" : description.path.substr(suffix + 4);
-    gemm = reinterpret_cast<decltype(gemm)>(dlsym(library, "CLBlastSgemmStridedBatched"));
+    gemm = reinterpret_cast<decltype(gemm)>(dlsym(library, "CLBlastSgemm"));
     convolve = reinterpret_cast<decltype(convolve)>(dlsym(library, "CLBlastSconvgemm"));
     if (gemm != nullptr && convolve != nullptr) return;
     description.problem =
@@ -39,7 +39,7 @@ struct Api {
   }
 
   sdk::LibraryDescription description{"CLBlast"};
-  decltype(&CLBlastSgemmStridedBatched) gemm = nullptr;
+  decltype(&CLBlastSgemm) gemm = nullptr;
   decltype(&CLBlastSconvgemm) convolve = nullptr;
 };
 
@@ -107,16 +107,17 @@ void write_product(Recipe& recipe, const ir::Node& anchor) {
     ir::Ints sizes = evaluate({p.batch, p.m, p.n, p.k}, call.symbols);
     auto [batch, m, n, k] = std::tie(sizes[0], sizes[1], sizes[2], sizes[3]);
     if (batch * m * n == 0) return;
-    // CLBlast's large batched products multiply what was there by zero, which keeps a NaN.
-    clear(call, result, batch * m * n);
-    if (k == 0) return;  // It refuses a sum of no terms.
+    if (k == 0) return clear(call, result, batch * m * n);  // It refuses a sum of no terms.
     Operand a(call, sides[0], p.m, p.k);
     Operand b(call, sides[1], p.k, p.n);
     Start c(call, result);
     cl_command_queue queue = call.stream.queue();
-    check(api().gemm(CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, 1, a.memory,
-                     a.offset, a.leading, a.stride, b.memory, b.offset, b.leading, b.stride, 0,
-                     c.memory, c.offset, n, m * n, batch, &queue, nullptr));
+    // CLBlast's own batches ignore an operand's offset once it is large and needs no padding.
+    for (int64_t i = 0; i < batch; ++i) {
+      check(api().gemm(CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, 1, a.memory,
+                       a.offset + i * a.stride, a.leading, b.memory, b.offset + i * b.stride,
+                       b.leading, 0, c.memory, c.offset + i * m * n, n, &queue, nullptr));
+    }
   });
   recipe.finish();
 }
