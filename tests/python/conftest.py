@@ -1,6 +1,7 @@
 import inspect
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,7 @@ import small_models
 import tempra
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,6 @@
 """What the CPU does to be quick: the tactics that whole models reach, and a light start."""
 
+import json
 import subprocess
 import sys
 
@@ -18,9 +19,9 @@ def candidates(engine):
     return {it["tactic"] for layer in engine.inspect()["layers"] for it in layer["candidates"]}
 
 
-def pinned(model, tactic, folder):
+def with_rules(model, folder, *rules):
     policy = folder / "policy.json"
-    policy.write_text(f'{{"rules": [{{"pin": "{tactic}", "reason": "under test"}}]}}')
+    policy.write_text(json.dumps({"rules": [{**rule, "reason": "under test"} for rule in rules]}))
     return tempra.build(model, device="cpu", tactics=policy)
 
 
@@ -28,7 +29,7 @@ def pinned(model, tactic, folder):
 def test_winograd_keeps_its_stated_error(tactic, tmp_path):
     x, w = np.abs(normal(1, 256, 24, 24)), normal(32, 256, 3, 3)
     case = Node("Conv", x, Weight(w), pads=[1] * 4)
-    engine = pinned(case.model, tactic, tmp_path)
+    engine = with_rules(case.model, tmp_path, {"pin": tactic})
     assert any(layer["tactic"].startswith(tactic[:-1]) for layer in engine.inspect()["layers"])
     Oracle(case.model).check(case.feed, engine.run(case.feed), 5e-6)
 
@@ -54,7 +55,11 @@ def test_an_expansion_runs_with_its_depthwise_convolution(tmp_path):
     shapes = {"u": (8, 8, 1, 1), "v": (40, 8, 1, 1), "w": (40, 1, 3, 3), "z": (8, 40, 1, 1)}
     for name, shape in {**shapes, "shift": (40,)}.items():
         model.graph.initializer.append(numpy_helper.from_array(normal(*shape), name))
-    pinned(model, "expand_depthwise", tmp_path).save(tmp_path / "m.tempra")
+    # Layouts are chosen before layers are joined.
+    layouts = [{"ban": "*", "layer": name, "layout": "plain"} for name in ("Conv_b", "Conv_d")]
+    copies = {"ban": "*", "layer": "* to channels-*"}
+    join = {"pin": "expand_depthwise", "layer": "Conv_b .. Conv_d"}
+    with_rules(model, tmp_path, join, *layouts, copies).save(tmp_path / "m.tempra")
     engine, feed = tempra.load(tmp_path / "m.tempra"), {"x": normal(2, 8, 50, 45)}
     assert "expand_depthwise" in {layer["tactic"] for layer in engine.inspect()["layers"]}
     Oracle(model).check(feed, engine.run(feed), 1e-5)
