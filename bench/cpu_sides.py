@@ -1,6 +1,7 @@
 """The sides of a CPU measurement, and their timing in turns."""
 
 import ctypes
+import os
 import platform
 import statistics
 import subprocess
@@ -70,8 +71,14 @@ def peak(threads: int, scratch: Path) -> tuple[Side, int]:
     subprocess.run(["cc", *flags, Path(__file__).with_name("peak.c"), "-o", library], check=True)
     spin = ctypes.CDLL(str(library)).multiply_and_add
     spin.argtypes, spin.restype = [ctypes.c_int64], ctypes.c_int64
+    cores = sorted(os.sched_getaffinity(0))
+
+    def on_core(index: int) -> None:
+        os.sched_setaffinity(0, {cores[index % len(cores)]})  # Or two may share one for a while.
+        spin(passes)
+
     pool = ThreadPoolExecutor(threads)
-    return lambda: list(pool.map(spin, [passes] * threads)), threads * int(spin(passes))
+    return lambda: list(pool.map(on_core, range(threads))), threads * int(spin(passes))
 
 
 def _turn_ms(side: Side) -> float:

@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "amx.h"
+
 namespace tempra::cpu {
 namespace {
 
@@ -11,6 +13,7 @@ constexpr int kTileRows = ByteTile::kMostRows;
 constexpr int64_t kMostRows = int64_t{24} * kTileRows;
 constexpr int64_t kMostColumns = 256;
 constexpr int64_t kLine = 64;
+static_assert(kMostRows % kAmxRows == 0);
 
 /// Copies the terms of these rows side by side, as unsigned bytes.
 void gather_rows(const Gemm& gemm, const uint8_t* a, const Part& rows, int64_t depth, uint8_t* to) {
@@ -38,17 +41,18 @@ bool has_vnni() {
 #endif
 }
 
-BytePanels::BytePanels(Matrices layout, bool signed_left)
+BytePanels::BytePanels(Matrices layout, bool signed_left, bool on_tiles)
     : layout_(std::move(layout)),
       signed_left_(signed_left),
+      on_tiles_(on_tiles),
       width_(simd().byte_width),
-      depth_(round_up(layout_.depth(), 8)),
+      depth_(round_up(layout_.depth(), on_tiles ? kAmxTerms : 8)),
       columns_(round_up(layout_.columns, width_)) {}
 
 sdk::Packing BytePanels::packing() const {
-  std::string name =
-      fmt::format("bytes for {} in {}: {} by {}, {} by {};", signed_left_ ? "int8" : "uint8",
-                  width_, layout_.rows, layout_.row_step, layout_.columns, layout_.column_step);
+  std::string name = fmt::format("bytes for {} in {} by {}: {} by {}, {} by {};",
+                                 signed_left_ ? "int8" : "uint8", width_, depth_, layout_.rows,
+                                 layout_.row_step, layout_.columns, layout_.column_step);
   for (int64_t i = 0; i < layout_.taps.size(); ++i)
     name += fmt::format(" {}", layout_.taps.offset(i));
   return {static_cast<uint64_t>((depth_ + 4) * columns_ + 1), std::move(name)};
@@ -84,7 +88,7 @@ void BytePanels::add_product(Schedule& schedule, Gemm gemm, const Epilogue& epil
     ++column_parts;
   }
   schedule.add([=, gemm = std::move(gemm), depth = depth_, padded = columns_, width = width_,
-                vnni = has_vnni()](const Launch& launch) {
+                vnni = has_vnni(), on_tiles = on_tiles_](const Launch& launch) {
     const auto* panels = gemm.b.data<int8_t>(launch);
     const auto* starts = reinterpret_cast<const int32_t*>(panels + depth * padded);
     bool small = panels[(depth + 4) * padded] != 0;
@@ -92,7 +96,7 @@ void BytePanels::add_product(Schedule& schedule, Gemm gemm, const Epilogue& epil
                                             : small ? ByteTile::pairs
                                                     : ByteTile::singles];
     launch.parallel(row_parts * column_parts, [&](int64_t task, int member) {
-      Part rows(all_rows, row_parts, task / column_parts, kTileRows);
+      Part rows(all_rows, row_parts, task / column_parts, on_tiles ? kAmxRows : kTileRows);
       Part columns(gemm.columns, column_parts, task % column_parts, width);
       auto* own = launch.at<uint8_t>(gathered, member);
       gather_rows(gemm, gemm.a.data<uint8_t>(launch), rows, depth, own);
@@ -100,6 +104,12 @@ void BytePanels::add_product(Schedule& schedule, Gemm gemm, const Epilogue& epil
       Sink sink = outlet.open(launch, member, rect);
       for (int64_t j = 0; j < columns.size; j += width) {
         const int8_t* panel = panels + (columns.begin + j) * depth;
+        if (on_tiles) {
+          multiply_on_tiles({own, depth, panel, starts + columns.begin + j, panel + width * depth,
+                             sink.at(0, j).data, sink.step, columns.size - j},
+                            rows.size);
+          continue;
+        }
         for (int64_t i = 0; i < rows.size; i += kTileRows) {
           // Between them, the tiles fetch the next panel.
           const int8_t* next = panel + width * depth + i / kTileRows * kLine % (4 * width);

@@ -16,7 +16,7 @@ class BytePanels {
   static constexpr int64_t kMostTerms = 1 << 16;
 
   /// The instruction takes unsigned operands, so signed ones are moved up by 128.
-  BytePanels(Matrices layout, bool signed_left);
+  BytePanels(Matrices layout, bool signed_left, bool on_tiles);
 
   sdk::Packing packing() const;
   void pack(const int8_t* from, int8_t* to) const;
@@ -26,6 +26,7 @@ class BytePanels {
  private:
   Matrices layout_;
   bool signed_left_;
+  bool on_tiles_;
   int64_t width_;  // A power of two.
   int64_t depth_;  // Both are padded.
   int64_t columns_;

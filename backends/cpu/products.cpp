@@ -1,5 +1,6 @@
 // matmul and conv as matrix products. A convolution's rows are its output pixels and its columns
 // its filters; each row of a window is one run of terms in the padded, channels-last input.
+#include "amx.h"
 #include "base/error.h"
 #include "byte_gemm.h"
 #include "ir/encoding.h"
@@ -162,13 +163,14 @@ class ProductKernel : public Kernel {
 
 class ByteKernel : public Kernel {
  public:
-  ByteKernel(const sdk::Region& region, const ir::Node& anchor, std::array<ir::ValueId, 2> codes)
+  ByteKernel(const sdk::Region& region, const ir::Node& anchor, std::array<ir::ValueId, 2> codes,
+             bool on_tiles)
       : Kernel(region),
         anchor_(anchor),
         left_(left_of(graph_, anchor, codes[0])),
         weights_(sdk::find_view({graph_}, codes[1]).value()),
         panels_(matrices_of(anchor, evaluate(graph_.shape(codes[1])), evaluate(weights_.strides)),
-                graph_.dtype(codes[0]) == DType::int8),
+                graph_.dtype(codes[0]) == DType::int8, on_tiles),
         epilogue_(graph_, anchor, channel_axis(graph_, anchor, anchor.output())) {}
 
   sdk::Packing packing(uint32_t input) const override {
@@ -207,11 +209,15 @@ void offer_products(const sdk::Region& region, const ir::Node& anchor, Offers& o
   if (codes && suits && region.graph.dtype((*codes)[1]) == DType::int8 && simd().byte_width > 0 &&
       (is_conv ? anchor.integer("groups") == 1 : right.size() == 2) && most_terms > 0 &&
       most_terms <= BytePanels::kMostTerms && find_own_weight(region, (*codes)[1]) >= 0) {
-    auto make = [&region, &anchor, codes = *codes] {
-      return std::make_unique<ByteKernel>(region, anchor, codes);
+    auto offer = [&](const char* name, bool on_tiles) {
+      auto make = [&region, &anchor, codes = *codes, on_tiles] {
+        return std::make_unique<ByteKernel>(region, anchor, codes, on_tiles);
+      };
+      offers.push_back({.name = name, .make = make});
+      if (has_vnni()) offers.back().flags = TEMPRA_TACTIC_8_BIT;
     };
-    offers.push_back({.name = has_vnni() ? "vnni" : "bytes", .make = make});
-    if (has_vnni()) offers.back().flags = TEMPRA_TACTIC_8_BIT;
+    if (has_amx()) offer("amx", true);
+    offer(has_vnni() ? "vnni" : "bytes", false);
   }
   if (is_conv && suits) offer_winograd(region, anchor, offers);
   for (const TileShape& shape : simd().shapes) {
