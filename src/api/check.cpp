@@ -3,12 +3,14 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
-#include "engine.h"
+#include "build.h"
+#include "conformance/conformance.h"
 #include "ir/binary.h"
 #include "ir/builder.h"
 #include "onnx/excerpt.h"
 #include "onnx/import.h"
 #include "reference/evaluate.h"
+#include "settings.h"
 
 namespace tempra {
 namespace {
@@ -197,6 +199,11 @@ CheckReport check_model(const std::filesystem::path& model, BuildOptions options
 CheckReport check(const std::filesystem::path& model, const BuildOptions& options,
                   const TensorMap& inputs) {
   return api::guarded([&] { return check_model(model, options, inputs); });
+}
+
+std::vector<PluginCheck> check_plugin(const std::filesystem::path& plugin) {
+  api::refresh_settings();
+  return api::guarded([&] { return conformance::check(plugin); });
 }
 
 }  // namespace tempra

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "conformance/conformance.h"
 #include "device/registry.h"
 #include "device/transfer.h"
 #include "engine.h"
@@ -62,11 +61,6 @@ Tensor copy_to(const Tensor& tensor, const Device& device, std::span<const int64
 void copy(const Tensor& to, const Tensor& from, std::span<const int64_t> to_strides,
           std::span<const int64_t> from_strides) {
   api::guarded([&] { device::transfer(to, from, to_strides, from_strides); });
-}
-
-std::vector<PluginCheck> check_plugin(const std::filesystem::path& plugin) {
-  api::refresh_settings();
-  return api::guarded([&] { return conformance::check(plugin); });
 }
 
 }  // namespace tempra

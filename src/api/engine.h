@@ -4,7 +4,6 @@
 #include <mutex>
 #include <vector>
 
-#include "onnx/import.h"
 #include "plan/file.h"
 #include "ports.h"
 #include "runtime/context.h"
@@ -37,12 +36,6 @@ struct __attribute__((visibility("hidden"))) Engine::Impl {
 };
 
 namespace api {
-
-using Import = std::function<ir::Graph(const onnx::ImportOptions&)>;
-
-/// `import` gives the model's graph; it is called once the options have been found good.
-std::shared_ptr<Engine::Impl> build_engine(const Import& import, const BuildOptions& options,
-                                           const std::string& name);
 
 /// Returns all of the pool that is unused to the device, or for the host to the system.
 void give_back(device::Device& device);

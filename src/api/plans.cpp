@@ -3,16 +3,12 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "builder/builder.h"
 #include "builder/record.h"
-#include "builder/refit.h"
 #include "device/registry.h"
+#include "tuning.h"
 
 namespace tempra::api {
 namespace {
-
-enum class Fit { none, hardware, runs };
 
 device::Wanted wanted(const plan::Plan& plan) {
   return {plan.target.device, plan.target.name, plan.target.architecture};
@@ -32,6 +28,17 @@ auto suitability(const plan::Plan& plan, const device::Device& device) {
                     plan.target.libraries == device.info().libraries);
 }
 
+/// Whether the plan has points that it could do without.
+bool can_shrink(const plan::Model& model, const plan::Plan& plan) {
+  return std::ssize(plan.points) > model.graph.symbols->profile_count();
+}
+
+bool asks_for_others(const builder::Tuning& tuning) {
+  return tuning.selector.select || tuning.constraints->text() != tuning.earlier->constraints;
+}
+
+}  // namespace
+
 Fit put_best_first(plan::EngineFile& file, const device::Device& device) {
   auto& plans = file.plans;
   auto best = std::max_element(plans.begin(), plans.end(), [&](const auto& a, const auto& b) {
@@ -39,11 +46,6 @@ Fit put_best_first(plan::EngineFile& file, const device::Device& device) {
   });
   std::rotate(plans.begin(), best, best + 1);
   return fit(*plans[0], device);
-}
-
-/// Whether the plan has points that it could do without.
-bool can_shrink(const plan::Model& model, const plan::Plan& plan) {
-  return std::ssize(plan.points) > model.graph.symbols->profile_count();
 }
 
 std::string targets(const plan::EngineFile& file) {
@@ -54,22 +56,6 @@ Engine start(plan::EngineFile file, device::Device& device, const LoadOptions& o
              const std::string& name) {
   return Engine(std::make_shared<Engine::Impl>(std::move(file), device, options, name));
 }
-
-Engine tune(plan::EngineFile file, device::Device& device, const builder::Tuning& tuning,
-            const std::string& name) {
-  auto plan = std::make_shared<plan::Plan>(builder::make_plan(file.model, device, tuning));
-  std::erase_if(file.plans, [&](const auto& other) {
-    return other->target.runs_on(plan->target) && other->target.name == plan->target.name;
-  });
-  file.plans.insert(file.plans.begin(), plan);
-  return start(std::move(file), device, tuning, name);
-}
-
-bool asks_for_others(const builder::Tuning& tuning) {
-  return tuning.selector.select || tuning.constraints->text() != tuning.earlier->constraints;
-}
-
-}  // namespace
 
 device::Device& device_for(const plan::EngineFile& file) {
   device::Device* best = nullptr;
@@ -101,6 +87,7 @@ Engine start_or_retune(plan::EngineFile file, device::Device& device, const Load
   builder::Tuning tuning = make_tuning(options, file.plans[0]);
   tuning.keeps_choices = !asks_for_others(tuning);
   tuning.portable = found != Fit::none && file.plans[0]->target.portable;
+  const bool retunes = options.retune && kHasBuilder;
   std::string problem;
   if (found != Fit::runs) {
     problem = fmt::format("{} has no plan for {}, only for {}", name,
@@ -112,60 +99,23 @@ Engine start_or_retune(plan::EngineFile file, device::Device& device, const Load
       return start(file, device, options, name);
     } catch (const Error& error) {
       // Another release of a back end may lack a tactic, and fewer points need less memory.
-      bool too_large = error.code() == ErrorCode::out_of_memory && options.retune &&
+      bool too_large = error.code() == ErrorCode::out_of_memory && retunes &&
                        can_shrink(*file.model, *file.plans[0]);
       if (error.code() != ErrorCode::unsupported && !too_large) throw;
       problem = fmt::format("the plan of {} does not load: {}", name, error.what());
     }
   }
-  if (!options.retune) {
+  if (!retunes) {
     fail(ErrorCode::unsupported,
-         "{}, and retuning is off; `tempra build` adds a plan to an engine file. The devices here "
-         "are {}",
-         problem, join(device::list_devices(), " and ", [](const device::Device* each) {
+         "{}, and {}; `tempra build` adds a plan to an engine file. The devices here are {}",
+         problem, kHasBuilder ? "retuning is off" : "the runtime library cannot tune",
+         join(device::list_devices(), " and ", [](const device::Device* each) {
            return fmt::format("{} {} ({})", each->id().id(), quote(each->info().name),
                               each->info().architecture);
          }));
   }
-  bool in_part = found != Fit::none && tuning.keeps_choices;
-  if (in_part)
-    tuning.effort = std::min(tuning.effort, builder::Record::read(*tuning.earlier).effort);
-  log_line(Severity::warning, "{}; tuning {} anew. Save it to keep the new plan", problem,
-           in_part ? "the layers that are affected" : "it");
-  return tune(std::move(file), device, tuning, name);
-}
-
-Engine add_plan(plan::EngineFile file, device::Device& device, const LoadOptions& options,
-                bool portable, const std::string& name) {
-  put_best_first(file, device);
-  builder::Tuning tuning = make_tuning(options, file.plans[0]);
-  tuning.portable = portable;
-  return tune(std::move(file), device, tuning, name);
-}
-
-Engine refit_plans(plan::EngineFile file, std::shared_ptr<const plan::Model> model,
-                   device::Device& device, const LoadOptions& options, const std::string& name) {
-  builder::require_same_architecture(*file.model, *model);
-  bool shares = builder::can_share_plans(*file.model, *model);
-  file.model = std::move(model);
-  if (shares) return start_or_retune(std::move(file), device, options, name);
-
-  const char* why = "the new weights change the engine's code";
-  if (put_best_first(file, device) == Fit::none) {
-    fail(ErrorCode::unsupported, "{}, so {} must be refitted on {}, not on {}", why, name,
-         targets(file), device.text());
-  }
-  builder::Tuning tuning = make_tuning(options, file.plans[0]);
-  tuning.keeps_choices = tuning.refits = true;
-  tuning.portable = file.plans[0]->target.portable;
-  tuning.effort = builder::Record::read(*tuning.earlier).effort;
-  file.plans.erase(file.plans.begin());
-  if (!file.plans.empty()) {
-    log_line(Severity::warning, "{}, so the refitted engine has no plan for {}", why,
-             targets(file));
-  }
-  file.plans.clear();
-  return tune(std::move(file), device, tuning, name);
+  return retune(std::move(file), device, tuning, found != Fit::none && tuning.keeps_choices,
+                problem, name);
 }
 
 }  // namespace tempra::api

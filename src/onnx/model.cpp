@@ -3,6 +3,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/foreign.h"
 #include "onnx/wire.h"
 
 namespace tempra::onnx {
@@ -222,10 +223,7 @@ ModelProto parse_model(std::string_view bytes, std::string_view what) {
   auto refuse = [&](std::string_view cause) {
     fail(ErrorCode::invalid_model, "{} is not an ONNX model: {}", what, cause);
   };
-  if (bytes.empty()) refuse("it is empty");
-  if (bytes.starts_with("version https://git-lfs"))
-    refuse("it is a Git LFS pointer; fetch the file");
-  if (bytes.starts_with("PK\3\4")) refuse("it is a zip archive; export the model to ONNX first");
+  if (std::string_view foreign = describe_foreign(bytes); !foreign.empty()) refuse(foreign);
   ModelProto model;
   try {
     for (Fields field(bytes); field.next();) {

@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/foreign.h"
 #include "engine_generated.h"
 #include "ir/binary.h"
 #include "plan/checksum.h"
@@ -314,7 +315,9 @@ std::shared_ptr<Model> decode_model(const stored::Index& index, std::string_view
 EngineFile decode_file(const std::shared_ptr<MappedFile>& file) {
   std::string_view bytes = file->bytes();
   if (!bytes.starts_with(kMagic)) {
-    fail(ErrorCode::invalid_engine, "it is not an engine file; `tempra build` makes one");
+    std::string_view foreign = describe_foreign(bytes);
+    fail(ErrorCode::invalid_engine, "it is not an engine file{}{}",
+         foreign.empty() ? "; `tempra build` makes one" : ": ", foreign);
   }
   Header header{};
   expect(bytes.size() >= sizeof header, "it is cut short");
