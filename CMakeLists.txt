@@ -19,6 +19,7 @@ endforeach()
 foreach(backend cpu cuda opencl)
   add_subdirectory(backends/${backend})
 endforeach()
+add_subdirectory(server)
 add_subdirectory(cli)
 
 if(TEMPRA_BUILD_PYTHON)

@@ -4,12 +4,15 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 
 add_executable(tempra_cli arguments.cpp bench.cpp commands.cpp files.cpp machine.cpp main.cpp
-  npy.cpp npy_strings.cpp reports.cpp text.cpp tuning.cpp)
+  npy.cpp npy_strings.cpp page.cpp reports.cpp serve.cpp text.cpp trtexec.cpp trtexec_flags.cpp
+  trtexec_timing.cpp tuning.cpp)
+tempra_embed(tempra_cli page.html page.js)
 target_include_directories(tempra_cli PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tempra_cli PRIVATE
-  tempra CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json PkgConfig::libzip)
+  tempra tempra_server CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json PkgConfig::libzip)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimize.
-set_source_files_properties(machine.cpp reports.cpp PROPERTIES COMPILE_OPTIONS -O0)  # So is JSON.
+set_source_files_properties(machine.cpp reports.cpp trtexec.cpp trtexec_flags.cpp
+  PROPERTIES COMPILE_OPTIONS -O0)  # So is JSON.
 
 file(RELATIVE_PATH lib_from_bin /${TEMPRA_BIN_DIR} /${TEMPRA_LIB_DIR})
 set_target_properties(tempra_cli PROPERTIES OUTPUT_NAME tempra INSTALL_RPATH $ORIGIN/${lib_from_bin})

@@ -9,32 +9,13 @@
 #include <cstring>
 #include <fstream>
 
+#include "files.h"
 #include "npy.h"
 
 namespace tempra::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::vector<std::string_view> split(std::string_view text, char separator) {
-  std::vector<std::string_view> parts;
-  for (size_t end = 0; (end = text.find(separator)) != text.npos; text.remove_prefix(end + 1)) {
-    parts.push_back(text.substr(0, end));
-  }
-  parts.push_back(text);
-  return parts;
-}
-
-std::optional<std::vector<int64_t>> parse_shape(std::string_view text) {
-  std::vector<int64_t> shape;
-  for (const std::string_view part : split(text, 'x')) {
-    int64_t size = 0;
-    const auto [end, error] = std::from_chars(part.begin(), part.end(), size);
-    if (error != std::errc() || end != part.end() || size < 0) return std::nullopt;
-    shape.push_back(size);
-  }
-  return shape;
-}
 
 /// Shapes hold no '=', so the name is all that comes before the last one. A name that is
 /// repeated starts the next profile.
@@ -67,15 +48,6 @@ size_t find_input_separator(const std::string& text) {
     if (fs::exists(text.substr(at + 1), ignored)) return at;
   }
   return text.rfind('=');
-}
-
-/// Neither need exist yet.
-bool is_same_file(const fs::path& a, const fs::path& b) {
-  std::error_code ignored;
-  const auto full = [&](const fs::path& path) {
-    return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
-  };
-  return a == b || fs::equivalent(a, b, ignored) || (!full(a).empty() && full(a) == full(b));
 }
 
 /// Whether `--input` gives all the arrays of a .npz file, and not one by name.
@@ -128,6 +100,28 @@ void add_precision(const Arguments& arguments, BuildOptions& options) {
   }
 }
 
+}  // namespace
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (size_t end = 0; (end = text.find(separator)) != text.npos; text.remove_prefix(end + 1)) {
+    parts.push_back(text.substr(0, end));
+  }
+  parts.push_back(text);
+  return parts;
+}
+
+std::optional<std::vector<int64_t>> parse_shape(std::string_view text) {
+  std::vector<int64_t> shape;
+  for (const std::string_view part : split(text, 'x')) {
+    int64_t size = 0;
+    const auto [end, error] = std::from_chars(part.begin(), part.end(), size);
+    if (error != std::errc() || end != part.end() || size < 0) return std::nullopt;
+    shape.push_back(size);
+  }
+  return shape;
+}
+
 uint64_t size_of(std::string_view flag, const std::string& text) {
   try {
     return parse_size(text);
@@ -135,8 +129,6 @@ uint64_t size_of(std::string_view flag, const std::string& text) {
     throw UsageError(fmt::format("{}: {}", flag, error.what()));
   }
 }
-
-}  // namespace
 
 BuildOptions build_options(const Arguments& arguments) {
   BuildOptions options;

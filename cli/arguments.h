@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "server/server.h"
 #include "tempra/tempra.hpp"
 
 namespace tempra::cli {
@@ -52,7 +53,20 @@ struct Arguments {
   bool pins = false;
   bool json = false;
   bool profile = false;
+  std::string html;
+
+  // For `serve`.
+  std::vector<std::string> models;
+  std::string token_file;
+  std::string max_request;
+  double batch_delay_ms = 0;
+  server::Options serving;
 };
+
+std::vector<std::string_view> split(std::string_view text, char separator);
+/// Such as "1x3x224x224".
+std::optional<std::vector<int64_t>> parse_shape(std::string_view text);
+uint64_t size_of(std::string_view flag, const std::string& text);
 
 BuildOptions build_options(const Arguments& arguments);
 

@@ -8,6 +8,7 @@
 #include "files.h"
 #include "machine.h"
 #include "npy.h"
+#include "page.h"
 #include "reports.h"
 #include "text.h"
 #include "tuning.h"
@@ -149,8 +150,11 @@ void inspect_command(const Arguments& arguments) {
                                : open_engine(arguments).pinning_policy());
     return;
   }
-  print_inspection(only_read ? inspect(arguments.model) : open_engine(arguments).inspect(),
-                   arguments);
+  if (!arguments.html.empty()) check_output(arguments, "--html", arguments.html);
+  const std::string report =
+      only_read ? inspect(arguments.model) : open_engine(arguments).inspect();
+  if (arguments.html.empty()) return print_inspection(report, arguments);
+  write_file(arguments.html, make_page(std::filesystem::path(arguments.model).filename(), report));
 }
 
 void devices_command(const Arguments& arguments) {

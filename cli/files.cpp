@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstring>
 #include <filesystem>
+#include <memory>
 
 #include "tempra/error.hpp"
 
@@ -16,6 +17,26 @@ std::string follow_links(const std::string& path) {
   std::error_code absent;
   const std::filesystem::path linked = std::filesystem::canonical(path, absent);
   return absent ? path : linked.string();
+}
+
+bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b) {
+  std::error_code ignored;
+  const auto full = [&](const std::filesystem::path& path) {
+    return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
+  };
+  return a == b || std::filesystem::equivalent(a, b, ignored) ||
+         (!full(a).empty() && full(a) == full(b));
+}
+
+std::string read_file(const std::string& path) {
+  const auto close = [](std::FILE* file) { std::fclose(file); };
+  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "rb"), close);
+  std::string bytes;
+  char chunk[1 << 16];
+  while (file && !std::feof(file.get()) && !std::ferror(file.get()))
+    bytes.append(chunk, std::fread(chunk, 1, sizeof chunk, file.get()));
+  if (file && !std::ferror(file.get())) return bytes;
+  throw Error(ErrorCode::io, fmt::format("cannot read '{}': {}", path, std::strerror(errno)));
 }
 
 void write_file(const std::string& path, std::string_view bytes) {

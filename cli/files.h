@@ -1,6 +1,7 @@
-// Writing files whole.
+// Reading and writing files whole.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -8,6 +9,11 @@ namespace tempra::cli {
 
 /// Where a file that is written to `path` must go, to leave a symbolic link in place.
 std::string follow_links(const std::string& path);
+
+/// Neither need exist yet.
+bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b);
+
+std::string read_file(const std::string& path);
 
 /// A failure leaves any file already at `path` whole.
 void write_file(const std::string& path, std::string_view bytes);

@@ -72,8 +72,7 @@ void add_precision_options(CLI::App& command, Arguments& arguments) {
       ->type_name("FILE.json");
 }
 
-void add_model(CLI::App& command, Arguments& arguments, const std::string& description) {
-  command.add_option("MODEL", arguments.model, description)->required()->type_name("");
+void add_build_options(CLI::App& command, Arguments& arguments) {
   const size_t own = command.get_options().size();
   command
       .add_option("--device", arguments.device,
@@ -111,6 +110,44 @@ void add_model(CLI::App& command, Arguments& arguments, const std::string& descr
       ->type_name("FILE.so");
 }
 
+void add_model(CLI::App& command, Arguments& arguments, const std::string& description) {
+  command.add_option("MODEL", arguments.model, description)->required()->type_name("");
+  add_build_options(command, arguments);
+}
+
+void add_serving_options(CLI::App& command, Arguments& arguments) {
+  server::Options& serving = arguments.serving;
+  const auto add_number = [&](const char* flag, auto& value, int least, int most,
+                              const char* help) {
+    command.add_option(flag, value, help)
+        ->check(CLI::Range(least, most).description(""))
+        ->type_name("N");
+  };
+  command.add_option("MODEL", arguments.models, "ONNX models, engine files, or folders of them")
+      ->required()
+      ->type_name("");
+  command.add_option("--host", serving.host, "The address to listen on; default: 127.0.0.1")
+      ->check(refuse_empty)
+      ->type_name("HOST");
+  add_number("--port", serving.port, 0, 65535, "0 for any that is free; default: 8000");
+  command.add_option("--token-file", arguments.token_file, "Require this file's bearer token")
+      ->check(refuse_empty)
+      ->type_name("FILE");
+  add_number("--max-batch", serving.max_batch, 1, 1 << 20, "Most rows in a batch; default: 32");
+  command
+      .add_option("--batch-delay", arguments.batch_delay_ms,
+                  "How long a request may wait for a batch to fill; default: 0")
+      ->check(CLI::Range(0.0, 6e4).description(""))
+      ->type_name("MS");
+  add_number("--max-queue", serving.max_queue, 1, 1 << 20,
+             "Most requests that wait for each model; default: 256");
+  command.add_option("--max-request", arguments.max_request, "The largest body; default: 64M")
+      ->check(refuse_empty)
+      ->type_name("SIZE");
+  add_number("--contexts", serving.contexts, 1, 64,
+             "Runs at once of each model on each device; default: 1 on the CPU, else 2");
+}
+
 void define_commands(CLI::App& app, Arguments& arguments) {
   const auto add = [&](const char* name, const char* help,
                        void (*function)(const Arguments&)) -> CLI::App& {
@@ -133,10 +170,13 @@ void define_commands(CLI::App& app, Arguments& arguments) {
   const auto add_json = [&](CLI::App& command) {
     return command.add_flag("--json", arguments.json, "Print JSON");
   };
-  const auto add_model_or_engine = [&](CLI::App& command) {
-    add_model(command, arguments, "An ONNX model or an engine file");
+  const auto add_no_retune = [&](CLI::App& command) {
     command.add_flag("--no-retune", arguments.no_retune,
                      "Fail if the engine has no plan for the device");
+  };
+  const auto add_model_or_engine = [&](CLI::App& command) {
+    add_model(command, arguments, "An ONNX model or an engine file");
+    add_no_retune(command);
   };
 
   CLI::App& build = add("build", "Tune a model for a device, and save the engine", build_command);
@@ -174,9 +214,22 @@ void define_commands(CLI::App& app, Arguments& arguments) {
   CLI::Option* candidates =
       inspect.add_flag("--candidates", arguments.candidates,
                        "List each layer's tactics, with their times or why they were rejected");
-  inspect.add_flag("--pins", arguments.pins, "Print a policy that pins the choices")
-      ->excludes(json, candidates);
+  CLI::Option* pins =
+      inspect.add_flag("--pins", arguments.pins, "Print a policy that pins the choices")
+          ->excludes(json, candidates);
+  inspect
+      .add_option("--html", arguments.html, "Write a page that shows the graph, times and memory")
+      ->check(refuse_empty)
+      ->type_name("FILE")
+      ->excludes(json, candidates, pins);
   add_model_or_engine(inspect);
+
+  CLI::App& serve = add("serve", "Serve models over HTTP, by KServe's v2 protocol", serve_command);
+  add_serving_options(serve, arguments);
+  add_build_options(serve, arguments);
+  add_no_retune(serve);
+
+  app.add_subcommand("trtexec", "Build and time an engine, with the flags of TensorRT's trtexec");
 
   CLI::App& devices =
       add("devices", "List the devices, best first, and diagnose the back ends", devices_command);
@@ -201,8 +254,9 @@ int execute(int argc, char** argv) {
   app.require_subcommand(0, 1);
   define_commands(app, arguments);
   try {
-    app.parse(argc, argv);
-    if (app.get_subcommands().empty()) {
+    if (argc > 1 && std::string_view(argv[1]) == "trtexec") {  // Its grammar is its own.
+      trtexec_command({argv + 2, argv + argc});
+    } else if (app.parse(argc, argv); app.get_subcommands().empty()) {
       std::fputs(app.help().c_str(), stderr);
       return wrong_usage;
     }

@@ -98,6 +98,8 @@ uint64_t peak_resident_bytes() {
   return static_cast<uint64_t>(usage.ru_maxrss) * 1024;
 }
 
+}  // namespace
+
 void print_profile(const std::vector<LayerTime>& layers) {
   double total = 0;
   for (const LayerTime& layer : layers) total += layer.time_us;
@@ -110,8 +112,6 @@ void print_profile(const std::vector<LayerTime>& layers) {
   fmt::print("\n");
   print_table(table);
 }
-
-}  // namespace
 
 void print_inspection(const std::string& inspection, const Arguments& arguments) {
   const Json engine = Json::parse(inspection);

@@ -21,7 +21,7 @@ void catch_once(int signal, struct sigaction& previous) {
 
 }  // namespace
 
-Tuning::Tuning(const Arguments& arguments) : options_(build_options(arguments)) {
+void refuse_fixed_options(const Arguments& arguments) {
   if (is_engine_file(arguments.model) &&
       (!arguments.precision.empty() || !arguments.shapes.empty() || arguments.tolerance != 0 ||
        !arguments.layer_precisions.empty() || !arguments.calibration.empty() ||
@@ -31,6 +31,16 @@ Tuning::Tuning(const Arguments& arguments) : options_(build_options(arguments)) 
                     "to change them",
                     arguments.model));
   }
+  if (is_engine_file(arguments.model) && !arguments.feed.empty()) {
+    throw UsageError("--feed: an engine's inputs are fixed; give the ONNX model to change them");
+  }
+}
+
+Tuning::Tuning(const Arguments& arguments) : Tuning(build_options(arguments)) {
+  refuse_fixed_options(arguments);
+}
+
+Tuning::Tuning(BuildOptions options) : options_(std::move(options)) {
   options_.progress = [this, terminal = isatty(STDERR_FILENO) != 0](const Progress& progress) {
     if (terminal) draw(progress);
     return !interrupted;
@@ -67,9 +77,6 @@ void Tuning::erase() {
 
 Engine open_engine(const Arguments& arguments) {
   const bool built = is_engine_file(arguments.model);
-  if (built && !arguments.feed.empty()) {
-    throw UsageError("--feed: an engine's inputs are fixed; give the ONNX model to change them");
-  }
   Tuning tuning(arguments);
   Engine engine =
       built ? load(arguments.model, tuning.options()) : build(arguments.model, tuning.options());

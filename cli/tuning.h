@@ -13,6 +13,7 @@ namespace tempra::cli {
 class Tuning {
  public:
   explicit Tuning(const Arguments& arguments);
+  explicit Tuning(BuildOptions options);
   Tuning(const Tuning&) = delete;
   ~Tuning();
 
@@ -29,6 +30,9 @@ class Tuning {
   struct sigaction previous_interrupt_ = {};
   struct sigaction previous_terminate_ = {};
 };
+
+/// An engine file has fixed its precision, shapes and inputs.
+void refuse_fixed_options(const Arguments& arguments);
 
 /// Loads the model if it is an engine file, and builds it otherwise.
 Engine open_engine(const Arguments& arguments);

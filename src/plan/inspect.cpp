@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "plan/file.h"
-#include "plan/plan.h"
+#include "plan/flow.h"
 
 namespace tempra::plan {
 namespace {
@@ -37,11 +37,7 @@ Json describe(const std::vector<TensorInfo>& tensors) {
 Json describe_copies(const Step& step, const Plan& plan, const Device& device) {
   Json all = Json::array();
   auto add = [&](ValueId value, const std::string& from, const std::string& to) {
-    const ir::Type& type = plan.values[value].type;
-    all.push_back({{"from", from},
-                   {"to", to},
-                   {"bytes", type.size().evaluate(plan.points[0].symbols.typical()) *
-                                 dtype_size(type.dtype)}});
+    all.push_back({{"from", from}, {"to", to}, {"bytes", typical_bytes(plan, value)}});
   };
   for (ValueId input : step.inputs) {
     if (step.kind == Step::Kind::call || plan.values[input].weight < 0)
@@ -187,20 +183,24 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
   for (const Json& kept : report["precision"]["kept"]) reasons[kept["name"]] = kept["reason"];
   std::set<std::string> names;
   for (const Step* layer : plan.layers(0)) names.insert(layer->name);
-  for (int block = 0; block < plan.end_block(0); ++block) {
-    for (const Step& step : plan.blocks[block].steps) {
-      bool calls = step.kind == Step::Kind::call;
-      if (!calls && step.kind != Step::Kind::launch) continue;
-      Json layer = calls ? describe_call(step, plan, device) : describe(step, plan, device);
-      bool on_host = calls ? step.on_host : plan.kernels[step.kernel].on_host;
-      if (on_host && !device.is_host()) layer["copies"] = describe_copies(step, plan, device);
-      for (const std::string& node : step.nodes) {
-        bool is_own = node == step.name || !names.contains(node);  // Views carry names onwards.
-        if (is_own && reasons.contains(node) && !layer.contains("kept"))
-          layer["kept"] = reasons[node];
-      }
-      report["layers"].push_back(std::move(layer));
+  for (const Flow& flow : trace_flow(plan)) {
+    const Step& step = *flow.step;
+    bool calls = step.kind == Step::Kind::call;
+    Json layer = calls ? describe_call(step, plan, device) : describe(step, plan, device);
+    layer.update(
+        {{"reads", flow.reads}, {"results", Json::array()}, {"live_bytes", flow.live_bytes}});
+    for (ValueId output : step.outputs) {
+      layer["results"].push_back({{"dtype", dtype_name(plan.values[output].type.dtype)},
+                                  {"shape", typical_shape(plan, output)}});
     }
+    bool on_host = calls ? step.on_host : plan.kernels[step.kernel].on_host;
+    if (on_host && !device.is_host()) layer["copies"] = describe_copies(step, plan, device);
+    for (const std::string& node : step.nodes) {
+      bool is_own = node == step.name || !names.contains(node);  // Views carry names onwards.
+      if (is_own && reasons.contains(node) && !layer.contains("kept"))
+        layer["kept"] = reasons[node];
+    }
+    report["layers"].push_back(std::move(layer));
   }
   // JSON holds only Unicode, so other bytes in a name become U+FFFD.
   return report.dump(-1, ' ', false, Json::error_handler_t::replace);

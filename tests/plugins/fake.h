@@ -11,7 +11,8 @@
 // FAKE_MACHINE makes up another machine, whose memory the host cannot address: for each device
 // "name|architecture|family|NUMA node|traits", with ";" between them. The traits are f for a
 // fixed-function accelerator and p for peer access. FAKE_CURRENT is the caller's current device.
-// FAKE_FAIL="launch:3" fails the third call of that function.
+// FAKE_FAIL="launch:3" fails the third call of that function. A launch takes a file from the
+// folder FAKE_FAULTS, if there is one, and then fails.
 #pragma once
 
 #include <atomic>

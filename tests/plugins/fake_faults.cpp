@@ -1,4 +1,5 @@
 #include <cstdlib>
+#include <filesystem>
 
 #include "fake.h"
 
@@ -8,7 +9,15 @@ namespace {
 const tempra_plugin* sound = nullptr;
 thread_local bool injected = false;
 
+bool takes_fault() {
+  const char* folder = std::getenv("FAKE_FAULTS");
+  if (folder == nullptr) return false;
+  std::filesystem::directory_iterator first(folder);
+  return first != end(first) && remove(first->path());
+}
+
 bool must_fail(std::string_view function) {
+  if (function.starts_with("launch") && takes_fault()) return true;
   static const std::string asked =
       std::getenv("FAKE_FAIL") != nullptr ? std::getenv("FAKE_FAIL") : "";
   static std::atomic<int> calls = 0;

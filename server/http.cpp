@@ -1,0 +1,189 @@
+#include <httplib.h>
+#include <strings.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "refusal.h"
+#include "routes.h"
+#include "server.h"
+#include "tempra/error.hpp"
+
+namespace tempra::server {
+namespace {
+
+/// The library keeps a thread for as long as a connection lasts, so each gets its own. Those past
+/// the limit wait in the kernel's backlog.
+class Connections : public httplib::TaskQueue {
+ public:
+  // Later releases of the library have it say whether it took the connection.
+  using Taken = decltype(std::declval<TaskQueue>().enqueue({}));
+
+  Taken enqueue(std::function<void()> serve) override {
+    constexpr int kMost = 900;  // Under the usual limit of 1,024 open files.
+    std::unique_lock lock(mutex_);
+    ended_.wait(lock, [&] { return count_ < kMost; });
+    try {
+      std::thread([this, serve] {
+        serve();
+        std::unique_lock own(mutex_);
+        --count_;
+        std::notify_all_at_thread_exit(ended_, std::move(own));
+      }).detach();
+      ++count_;
+    } catch (const std::system_error&) {  // No thread can be had.
+      lock.unlock();
+      serve();
+    }
+    return Taken(true);
+  }
+
+  void shutdown() override {
+    std::unique_lock lock(mutex_);
+    ended_.wait(lock, [&] { return count_ == 0; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  int count_ = 0;
+};
+
+/// Its time does not tell how much of the token was right.
+bool carries_token(std::string_view authorization, std::string_view token) {
+  constexpr std::string_view kScheme = "Bearer ";
+  if (authorization.size() != kScheme.size() + token.size() ||
+      strncasecmp(authorization.data(), kScheme.data(), kScheme.size()) != 0) {
+    return false;
+  }
+  volatile int difference = 0;
+  for (size_t i = 0; i < token.size(); ++i)
+    difference = difference | (authorization[kScheme.size() + i] ^ token[i]);
+  return difference == 0;
+}
+
+void send(Reply reply, httplib::Response& response) {
+  response.status = reply.status;
+  response.body = std::move(reply.body);
+  response.set_header("Content-Type", reply.type);
+  if (reply.json_size)
+    response.set_header("Inference-Header-Content-Length", std::to_string(*reply.json_size));
+  if (reply.status == 401) response.set_header("WWW-Authenticate", "Bearer");
+  if (reply.status == 429) response.set_header("Retry-After", "1");
+}
+
+/// Keeps `most` bytes or fewer. It reads on past those for a while, since a client that is still
+/// sending would not see the answer.
+std::string read_body(const httplib::Request& request, const httplib::ContentReader& reader,
+                      uint64_t most) {
+  constexpr uint64_t kMostDiscarded = 1 << 30;
+  if (!request.has_header("Content-Length") && !request.has_header("Transfer-Encoding")) return {};
+  std::string body;
+  uint64_t size = 0;
+  auto receive = [&](const char* data, size_t length) {
+    size += length;
+    if (size <= most) body.append(data, length);
+    return size <= most || size - most < kMostDiscarded;
+  };
+  if (request.is_multipart_form_data()) {
+    reader([](const auto&) { return true; }, receive);
+    throw Refusal(415, "expected JSON, with or without binary data after it, and not a form");
+  }
+  const bool whole = reader(receive);
+  if (size > most) throw Refusal(413, "the request is larger than --max-request, {} bytes", most);
+  if (!whole) throw Refusal(400, "the request's body is cut short, or wrongly encoded");
+  return body;
+}
+
+}  // namespace
+
+struct Server::Impl : httplib::Server {
+  explicit Impl(server::Options given) : options(std::move(given)), repository(options, metrics) {}
+
+  void handle(const httplib::Request& request, httplib::Response& response,
+              const httplib::ContentReader* reader) {
+    const bool allowed = options.token.empty() || is_probe(request.path) ||
+                         carries_token(request.get_header_value("Authorization"), options.token);
+    Reply reply;
+    try {
+      const std::string body =
+          reader != nullptr ? read_body(request, *reader, allowed ? options.max_request : 0) : "";
+      const Call call{request.method, request.path, body,
+                      request.get_header_value("Inference-Header-Content-Length")};
+      if (allowed) reply = answer(call, repository, metrics);
+    } catch (const Refusal& refusal) {
+      reply = write_error(refusal.status, refusal.what());
+    }
+    if (!allowed) reply = write_error(401, "expected the header 'Authorization: Bearer TOKEN'");
+    send(std::move(reply), response);
+  }
+
+  void define_handlers() {
+    const Handler plain = [this](const auto& request, auto& response) {
+      handle(request, response, nullptr);
+    };
+    const HandlerWithContentReader reading = [this](const auto& request, auto& response,
+                                                    const auto& reader) {
+      handle(request, response, &reader);
+    };
+    const std::string any = R"([\s\S]*)";
+    Get(any, plain).Post(any, reading).Put(any, reading).Patch(any, reading).Delete(any, reading);
+    set_payload_max_length(std::numeric_limits<size_t>::max());  // `read_body` has the limit.
+    set_error_handler(HandlerWithResponse([](const auto&, httplib::Response& response) {
+      if (!response.body.empty()) return HandlerResponse::Unhandled;
+      send(write_error(response.status, response.status == 414
+                                            ? "the path is too long"
+                                            : "the request is not HTTP that this server takes"),
+           response);
+      return HandlerResponse::Handled;
+    }));
+  }
+
+  void bind() {
+    // The library's own choice would let a second server share the port unnoticed.
+    set_socket_options([](int socket) {
+      const int on = 1;
+      setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    });
+    set_tcp_nodelay(true);
+    errno = 0;
+    port = options.port == 0                          ? bind_to_any_port(options.host)
+           : bind_to_port(options.host, options.port) ? options.port
+                                                      : -1;
+    // The library's backlog is 5.
+    if (port < 0 || ::listen(svr_sock_, SOMAXCONN) != 0) {
+      throw Error(ErrorCode::io,
+                  fmt::format("cannot listen on '{}', port {}: {}", options.host, options.port,
+                              errno != 0 ? std::strerror(errno) : "there is no such host"));
+    }
+  }
+
+  const server::Options options;
+  Metrics metrics;
+  Repository repository;
+  int port = 0;
+  std::future<bool> listening;
+};
+
+Server::Server(Options options) : impl_(std::make_unique<Impl>(std::move(options))) {
+  using namespace std::chrono_literals;
+  impl_->new_task_queue = [] { return new Connections; };
+  impl_->set_keep_alive_max_count(std::numeric_limits<size_t>::max());
+  impl_->define_handlers();
+  impl_->bind();
+  impl_->listening = std::async(std::launch::async, [this] { return impl_->listen_after_bind(); });
+  // Until then, `stop` would do nothing.
+  while (!impl_->is_running() && impl_->listening.wait_for(1ms) != std::future_status::ready) {
+  }
+}
+
+Server::~Server() {
+  impl_->stop();
+  impl_->listening.wait();
+}
+
+int Server::port() const { return impl_->port; }
+
+void Server::load() { impl_->repository.load_all(); }
+
+}  // namespace tempra::server
