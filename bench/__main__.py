@@ -1,4 +1,4 @@
-"""python -m bench {gpu,shapes,decode,cpu,tasks,precision,scaling,report}"""
+"""python -m bench {gpu,shapes,decode,cpu,tasks,precision,torch,serve,scaling,report}"""
 
 import argparse
 import signal
@@ -7,7 +7,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from bench import chart, cpu, cpu_tasks, gpu, precision, report, results, suite
+from bench import chart, compiled, cpu, cpu_tasks, gpu, precision, report, results, serving, suite
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -98,6 +98,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="P",
         help="int8, fp8, or a tolerance for auto",
     )
+    add = commands.add_parser("torch", help="the PyTorch back end, on the GPU").add_argument
+    add("--cases", nargs="+", default=compiled.CASES, metavar="CASE", help="as for gpu")
+    add("--precision", choices=list(suite.TOLERANCES), default="fp16")
+    add = commands.add_parser("serve", help="the server, with and without batches").add_argument
+    add("--precision", nargs="+", choices=list(suite.TOLERANCES), default=["fp32", "fp16"])
     scaling = commands.add_parser("scaling", help="build times of large graphs")
     scaling.add_argument("--device", default="cpu")
     add = commands.add_parser("report", help="merge JSON results into tables").add_argument
@@ -154,6 +159,13 @@ def main() -> int:
             print(line, flush=True)
         return 0
     try:
+        if options.command in ("torch", "serve"):
+            _require("cuda" if options.command == "torch" else "cpu")
+            status = 0
+            for line, right in (compiled if options.command == "torch" else serving).table(options):
+                print(line, flush=True)
+                status |= not right
+            return status
         if options.command == "precision":
             _require("cuda")
             rows = precision.run(options)

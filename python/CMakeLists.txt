@@ -32,7 +32,7 @@ target_link_libraries(_core PRIVATE tempra ${CMAKE_DL_LIBS})
 set_target_properties(_core PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib BUILD_RPATH_USE_ORIGIN ON)
 
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tempra tempra/*.py
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tempra tempra/*.py
   tempra/*.pyi tempra/py.typed)
 foreach(source ${sources})
   add_custom_command(OUTPUT ${package}/${source} DEPENDS tempra/${source}
@@ -44,4 +44,9 @@ add_dependencies(_core tempra_python_sources)
 
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION tempra)
+else()
+  # PyTorch finds its back ends by their packages' entry points.
+  file(WRITE ${package}.dist-info/METADATA "Metadata-Version: 2.1\nName: tempra\nVersion: 0\n")
+  file(WRITE ${package}.dist-info/entry_points.txt
+    "[torch_dynamo_backends]\ntempra = tempra.torch:backend\n")
 endif()

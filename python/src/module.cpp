@@ -131,6 +131,16 @@ void bind_buffers(nb::module_& module) {
              new (self) Buffer{Tensor::view(data, static_cast<DType>(dtype), std::move(shape)),
                                std::move(owner)};
            })
+      .def_static("on_gpu",
+                  [](uintptr_t address, int dtype, std::vector<int64_t> shape, int ordinal) {
+                    const Device device = unlocked([&] { return logical_device("cuda", ordinal); });
+                    return Buffer{Tensor::view(reinterpret_cast<void*>(address),
+                                               static_cast<DType>(dtype), std::move(shape), device),
+                                  {}};
+                  })
+      .def_prop_ro(
+          "address",
+          [](const Buffer& self) { return reinterpret_cast<uintptr_t>(self.tensor.data()); })
       .def_static("from_strings",
                   [](const std::vector<nb::bytes>& strings, std::vector<int64_t> shape) {
                     Tensor tensor(DType::string, std::move(shape));

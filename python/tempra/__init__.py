@@ -1,5 +1,7 @@
 """Tempra turns an ONNX model into an engine tuned for a device, and runs it."""
 
+from typing import Any
+
 from tempra import _core
 from tempra._engine import (
     Context,
@@ -81,3 +83,10 @@ __all__ = [
     "tracking_report",
     "trim",
 ]
+
+
+def compile(module: Any, example_inputs: Any, **options: Any) -> Any:
+    """`tempra.torch.compile`, which is imported only now."""
+    from tempra import torch
+
+    return torch.compile(module, example_inputs, **options)

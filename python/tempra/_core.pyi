@@ -11,7 +11,10 @@ class Buffer:
     shape: list[int]
     device: str
     physical_index: int
+    address: int
     def __init__(self, address: int, dtype: int, shape: Sequence[int], owner: object) -> None: ...
+    @staticmethod
+    def on_gpu(address: int, dtype: int, shape: Sequence[int], ordinal: int, /) -> Buffer: ...
     @staticmethod
     def from_strings(strings: list[bytes], shape: Sequence[int], /) -> Buffer: ...
     @staticmethod

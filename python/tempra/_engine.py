@@ -1,6 +1,7 @@
 """Engines, and the contexts that run them."""
 
 import json
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,10 +105,11 @@ class Context:
 
 
 class Engine:
-    """A model tuned for a device, from `build` or `load`. It is immutable."""
+    """A model tuned for a device, from `build` or `load`. It is immutable, and it pickles."""
 
-    def __init__(self, engine: _core.Engine) -> None:
+    def __init__(self, engine: _core.Engine, options: Options | None = None) -> None:
         self._engine = engine
+        self._limits = _options.limits(options or {})
 
     @property
     def device(self) -> str:
@@ -171,9 +173,33 @@ class Engine:
         """The text of a policy file that pins each layer to its tactic and layouts."""
         return self._engine.pinning_policy()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (to_bytes(self), self.device, self._limits)
+
+    def __deepcopy__(self, memo: object) -> "Engine":
+        return self
+
     def __repr__(self) -> str:
         inputs, outputs = ([info.name for info in side] for side in (self.inputs, self.outputs))
         return f"<tempra.Engine on {self.device}: {inputs} -> {outputs}>"
+
+
+def to_bytes(engine: Engine) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        engine.save(Path(folder, "engine.tempra"))
+        return Path(folder, "engine.tempra").read_bytes()
+
+
+def from_bytes(content: bytes, **options: Any) -> Engine:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "engine.tempra").write_bytes(content)
+        return load(Path(folder, "engine.tempra"), **options)
+
+
+def _unpickle(content: bytes, device: str, limits: Options) -> Engine:
+    """Saved pickles name this function, so its name and arguments stay."""
+    present = any(it["id"] == device for it in _core.devices())
+    return from_bytes(content, device=device if present else None, **limits)
 
 
 def _source(model: "PathLike | bytes | ModelProto") -> Path | bytes:
@@ -229,7 +255,7 @@ def build(
     core.hardware_compatible = _options.flag("hardware_compatible", hardware_compatible)
     if data_folder is not None:
         core.data_folder = _options.path("data_folder", data_folder)
-    return Engine(_core.build(_source(model), core, callbacks))
+    return Engine(_core.build(_source(model), core, callbacks), options)
 
 
 def load(path: PathLike, *, retune: bool = True, **options: Unpack[Options]) -> Engine:
@@ -242,7 +268,7 @@ def load(path: PathLike, *, retune: bool = True, **options: Unpack[Options]) -> 
     """
     core, callbacks = _options.make(options)
     core.retune = _options.flag("retune", retune)
-    return Engine(_core.load(_options.path("path", path), core, callbacks))
+    return Engine(_core.load(_options.path("path", path), core, callbacks), options)
 
 
 def refit(
@@ -258,7 +284,9 @@ def refit(
     core.retune = _options.flag("retune", retune)
     if data_folder is not None:
         core.data_folder = _options.path("data_folder", data_folder)
-    return Engine(_core.refit(_options.path("path", path), _source(model), core, callbacks))
+    return Engine(
+        _core.refit(_options.path("path", path), _source(model), core, callbacks), options
+    )
 
 
 def inspect(path: PathLike) -> dict[str, Any]:

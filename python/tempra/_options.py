@@ -59,7 +59,7 @@ def integer(name: str, value: Any, least: int, bits: int) -> int:
     return number
 
 
-def _shape_range(name: str, value: Any) -> list[list[int]]:
+def shape_range(name: str, value: Any) -> list[list[int]]:
     label = f"shapes[{name!r}]"
     expected = "a shape, or three shapes (min, opt, max)"
     try:
@@ -123,6 +123,11 @@ def make(given: Options) -> tuple[_core.Options, tuple[object, object, object]]:
     return options, (progress, *_tactics.adapt(given.get("selector")))
 
 
+def limits(given: Options) -> Options:
+    """Those that hold for a loaded engine, and that its file does not keep."""
+    return {"threads": given.get("threads"), "memory_limit": given.get("memory_limit")}
+
+
 def set_graph(
     options: _core.Options,
     precision: str | None,
@@ -142,4 +147,4 @@ def set_graph(
             raise wrong("shapes", "a dict of shapes by input name, or a list of such", shapes)
         options.add_profile()
         for name, value in profile.items():
-            options.add_shape(text("an input's name", name), *_shape_range(name, value))
+            options.add_shape(text("an input's name", name), *shape_range(name, value))

@@ -13,6 +13,11 @@ def devices() -> list[dict[str, Any]]:
     return _core.devices()
 
 
+def gpu_by_ordinal(ordinal: int) -> str:
+    """Tempra's name for the GPU that other libraries know by this number."""
+    return _core.Buffer.on_gpu(0, 1, [0], ordinal).device
+
+
 def backends() -> list[dict[str, Any]]:
     """Each back end's kind, path and problem, and the same of each library that it looks for."""
     return _core.backends()

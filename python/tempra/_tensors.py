@@ -57,6 +57,12 @@ def dtype_of(number: int) -> np.dtype[Any]:
     return _DTYPES[number]
 
 
+def number_of(dtype: np.dtype[Any]) -> int:
+    if dtype.kind != "O" and not _is_known(dtype):
+        raise InvalidArgumentError(f"Tempra has no type {dtype}")
+    return _NUMBERS[dtype]
+
+
 def _is_known(dtype: np.dtype[Any]) -> bool:
     """Whether Tempra has these numbers."""
     if dtype not in _NUMBERS:
