@@ -21,11 +21,9 @@ namespace fs = std::filesystem;
 std::atomic<bool> stopping = false;
 
 /// A second signal ends the process at once.
-void stop_at(int signal) {
-  struct sigaction action = {};
-  action.sa_handler = [](int) { stopping = true; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
-  sigaction(signal, &action, nullptr);
+void stop(int /*signal*/) {
+  stopping = true;
+  for (int each : {SIGTERM, SIGINT}) std::signal(each, SIG_DFL);
 }
 
 void log(const std::string& line) { fmt::print(stderr, "tempra: {}\n", printable(line)); }
@@ -111,8 +109,7 @@ void serve_command(const Arguments& arguments) {
   if (options.token.empty() && !is_loopback(options.host))
     log("with no --token-file, all who reach this port can run, load and unload the models");
 
-  stop_at(SIGTERM);
-  stop_at(SIGINT);
+  for (int signal : {SIGTERM, SIGINT}) std::signal(signal, stop);
   server::Server server(options);
   try {
     server.load();
@@ -126,6 +123,9 @@ void serve_command(const Arguments& arguments) {
   std::fflush(stdout);
   while (!stopping) std::this_thread::sleep_for(50ms);
   log("stopping once the accepted requests are answered");
+  if (server.finish()) return;
+  log("cutting off the clients that are still sending or reading");
+  std::_Exit(0);
 }
 
 }  // namespace tempra::cli

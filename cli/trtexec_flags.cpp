@@ -169,6 +169,7 @@ void check_together(const Flags& flags) {
 TrtexecFlags read_trtexec_flags(const std::vector<std::string>& words) {
   Flags flags;
   std::vector<std::string_view> unknown;
+  std::set<std::string_view> seen;
   for (const std::string_view word : words) {
     const std::string_view name = word == "-h" ? "--help" : word.substr(0, word.find('='));
     const auto flag = std::ranges::find_if(all_flags(), [&](const Flag& it) {
@@ -183,6 +184,7 @@ TrtexecFlags read_trtexec_flags(const std::vector<std::string>& words) {
       if (flag->value.empty() && word.size() > name.size()) refuse("no value", value);
       if (!flag->value.empty() && value.empty())
         throw UsageError(fmt::format("expected {}={}", name, flag->value));
+      if (!flag->value.empty() && !seen.insert(name).second) throw UsageError("it is given twice");
       flag->read(flags, value);
     } catch (const UsageError& error) {
       throw UsageError(fmt::format("{}: {}", name, error.what()));

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "elements.h"
 #include "tempra/tempra.hpp"
@@ -26,7 +27,10 @@ std::string find_obstacle(const Engine& engine) {
         return fmt::format("'{}' has no first axis that varies", tensor.name);
     }
   }
-  return {};
+  // Such as the one scale of DynamicQuantizeLinear, which a trial may miss.
+  const nlohmann::json nodes = nlohmann::json::parse(engine.inspect()).at("batch_reductions");
+  if (nodes.empty()) return {};
+  return fmt::format("node '{}' combines the rows", nodes[0].get<std::string>());
 }
 
 bool agree(const Tensor& a, const Tensor& b, double tolerance) {

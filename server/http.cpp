@@ -72,17 +72,38 @@ void send(Reply reply, httplib::Response& response) {
   if (reply.status == 429) response.set_header("Retry-After", "1");
 }
 
+/// A part of a count that all connections share.
+class Share {
+ public:
+  explicit Share(std::atomic<uint64_t>& total) : total_(total) {}
+  Share(const Share&) = delete;
+  ~Share() { total_ -= own_; }
+
+  /// Gives the new total.
+  uint64_t add(uint64_t count) {
+    own_ += count;
+    return total_ += count;
+  }
+
+ private:
+  std::atomic<uint64_t>& total_;
+  uint64_t own_ = 0;
+};
+
 /// Keeps `most` bytes or fewer. It reads on past those for a while, since a client that is still
 /// sending would not see the answer.
 std::string read_body(const httplib::Request& request, const httplib::ContentReader& reader,
-                      uint64_t most) {
+                      uint64_t most, Share& held) {
   constexpr uint64_t kMostDiscarded = 1 << 30;
+  constexpr uint64_t kLargestAtOnce = 32;
   if (!request.has_header("Content-Length") && !request.has_header("Transfer-Encoding")) return {};
   std::string body;
   uint64_t size = 0;
+  bool crowded = false;
   auto receive = [&](const char* data, size_t length) {
     size += length;
-    if (size <= most) body.append(data, length);
+    crowded = crowded || (size <= most && held.add(length) / kLargestAtOnce > most);
+    if (size <= most && !crowded) body.append(data, length);
     return size <= most || size - most < kMostDiscarded;
   };
   if (request.is_multipart_form_data()) {
@@ -91,6 +112,8 @@ std::string read_body(const httplib::Request& request, const httplib::ContentRea
   }
   const bool whole = reader(receive);
   if (size > most) throw Refusal(413, "the request is larger than --max-request, {} bytes", most);
+  if (crowded)
+    throw Refusal(429, "the requests in flight hold {} times --max-request", kLargestAtOnce);
   if (!whole) throw Refusal(400, "the request's body is cut short, or wrongly encoded");
   return body;
 }
@@ -104,12 +127,16 @@ struct Server::Impl : httplib::Server {
               const httplib::ContentReader* reader) {
     const bool allowed = options.token.empty() || is_probe(request.path) ||
                          carries_token(request.get_header_value("Authorization"), options.token);
+    const_cast<httplib::Request&>(request).ranges.clear();  // Or the library cuts the answer.
     Reply reply;
     try {
-      const std::string body =
-          reader != nullptr ? read_body(request, *reader, allowed ? options.max_request : 0) : "";
+      Share held(body_bytes);
+      const uint64_t most = allowed ? options.max_request : 0;
+      const std::string body = reader != nullptr ? read_body(request, *reader, most, held) : "";
       const Call call{request.method, request.path, body,
                       request.get_header_value("Inference-Header-Content-Length")};
+      Share working(answering);
+      working.add(1);
       if (allowed) reply = answer(call, repository, metrics);
     } catch (const Refusal& refusal) {
       reply = write_error(refusal.status, refusal.what());
@@ -127,7 +154,12 @@ struct Server::Impl : httplib::Server {
       handle(request, response, &reader);
     };
     const std::string any = R"([\s\S]*)";
-    Get(any, plain).Post(any, reading).Put(any, reading).Patch(any, reading).Delete(any, reading);
+    Get(any, plain)
+        .Options(any, plain)
+        .Post(any, reading)
+        .Put(any, reading)
+        .Patch(any, reading)
+        .Delete(any, reading);
     set_payload_max_length(std::numeric_limits<size_t>::max());  // `read_body` has the limit.
     set_error_handler(HandlerWithResponse([](const auto&, httplib::Response& response) {
       if (!response.body.empty()) return HandlerResponse::Unhandled;
@@ -161,6 +193,8 @@ struct Server::Impl : httplib::Server {
   const server::Options options;
   Metrics metrics;
   Repository repository;
+  std::atomic<uint64_t> body_bytes = 0;
+  std::atomic<uint64_t> answering = 0;
   int port = 0;
   std::future<bool> listening;
 };
@@ -178,8 +212,21 @@ Server::Server(Options options) : impl_(std::make_unique<Impl>(std::move(options
 }
 
 Server::~Server() {
+  if (!impl_->listening.valid()) return;
   impl_->stop();
   impl_->listening.wait();
+}
+
+bool Server::finish() {
+  using namespace std::chrono_literals;
+  constexpr int kGraceSeconds = 10;
+  impl_->stop();
+  for (int idle = 0; impl_->listening.wait_for(1s) != std::future_status::ready;) {
+    idle = impl_->answering > 0 ? 0 : idle + 1;
+    if (idle == kGraceSeconds) return false;
+  }
+  impl_->listening.get();
+  return true;
 }
 
 int Server::port() const { return impl_->port; }

@@ -65,28 +65,31 @@ TensorMap Model::infer(TensorMap inputs) {
   return outputs.get();
 }
 
+Model::Jobs Model::take_batch(Jobs::iterator first) {
+  std::vector<Jobs::iterator> chosen = {first};
+  int64_t room = first->rows > 0 ? batching_.most - first->rows : 0;
+  for (auto job = std::next(first); job != queue_.end() && room > 0; ++job) {
+    if (job->rows == 0 || job->rows > room || !can_join(first->inputs, job->inputs)) continue;
+    room -= job->rows;
+    chosen.push_back(job);
+  }
+  Jobs jobs;
+  if (room > 0 && Clock::now() < first->arrival + options_.batch_delay) return jobs;
+  for (Jobs::iterator job : chosen) jobs.splice(jobs.end(), queue_, job);
+  return jobs;
+}
+
 Model::Jobs Model::take(size_t device) {
   std::unique_lock lock(mutex_);
   while (!stopping_ && !failed_[device]) {
+    for (auto first = queue_.begin(); first != queue_.end(); ++first) {
+      if (Jobs jobs = take_batch(first); !jobs.empty()) return jobs;
+    }
     if (queue_.empty()) {
       changed_.wait(lock);
-      continue;
+    } else {
+      changed_.wait_until(lock, queue_.front().arrival + options_.batch_delay);
     }
-    const Job& first = queue_.front();
-    std::vector<Jobs::iterator> chosen = {queue_.begin()};
-    int64_t room = first.rows > 0 ? batching_.most - first.rows : 0;
-    for (auto job = std::next(queue_.begin()); job != queue_.end() && room > 0; ++job) {
-      if (job->rows == 0 || job->rows > room || !can_join(first.inputs, job->inputs)) continue;
-      room -= job->rows;
-      chosen.push_back(job);
-    }
-    if (const auto due = first.arrival + options_.batch_delay; room > 0 && Clock::now() < due) {
-      changed_.wait_until(lock, due);
-      continue;
-    }
-    Jobs jobs;
-    for (Jobs::iterator job : chosen) jobs.splice(jobs.end(), queue_, job);
-    return jobs;
   }
   return {};
 }

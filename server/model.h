@@ -36,6 +36,8 @@ class Model {
   using Jobs = std::list<Job>;
 
   void work(size_t device, Context context);
+  /// The batch that starts with this job, if it is full or due. The caller has the lock.
+  Jobs take_batch(Jobs::iterator first);
   /// Waits for a batch. Empty once the thread is to end.
   Jobs take(size_t device);
   /// Answers the jobs and removes them. Only a failure of the device is thrown.

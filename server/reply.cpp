@@ -43,7 +43,7 @@ std::string head(const std::string& name, DType dtype, const std::vector<int64_t
 std::string describe(const std::vector<TensorInfo>& tensors) {
   std::vector<std::string> all;
   for (const TensorInfo& tensor : tensors) {
-    std::vector<int64_t> shape;
+    std::vector<int64_t> shape(tensor.ranked ? 0 : 1, -1);
     for (const DimInfo& dim : tensor.shape) shape.push_back(dim.max == dim.min ? dim.min : -1);
     all.push_back(head(tensor.name, tensor.dtype, shape) + "}");
   }

@@ -4,6 +4,7 @@
 
 #include "protocol.h"
 #include "refusal.h"
+#include "tempra/error.hpp"
 
 namespace tempra::server {
 namespace {
@@ -32,19 +33,14 @@ std::map<std::string, fs::path> files_in(const fs::path& folder) {
 
 }  // namespace
 
-std::map<std::string, fs::path> Repository::files() const {
-  std::map<std::string, fs::path> all;
-  auto add = [&](const std::string& name, const fs::path& file) {
-    if (all.emplace(name, file).second) return;
-    throw Refusal(400, "'{}' and '{}' would both be named '{}'", all[name].string(), file.string(),
-                  name);
-  };
+std::multimap<std::string, fs::path> Repository::files() const {
+  std::multimap<std::string, fs::path> all;
   for (const fs::path& path : options_.models) {
-    if (!fs::is_directory(path)) {
-      add(path.stem(), path);
-      continue;
+    if (fs::is_directory(path)) {
+      all.merge(files_in(path));
+    } else {
+      all.emplace(path.stem(), path);
     }
-    for (const auto& [name, file] : files_in(path)) add(name, file);
   }
   return all;
 }
@@ -52,7 +48,10 @@ std::map<std::string, fs::path> Repository::files() const {
 fs::path Repository::file_of(const std::string& name) const {
   const auto all = files();
   if (!all.contains(name)) throw Refusal(404, "there is no model '{}'", name);
-  return all.at(name);
+  const auto first = all.lower_bound(name);
+  if (all.count(name) == 1) return first->second;
+  throw Refusal(400, "'{}' and '{}' would both be named '{}'", first->second.string(),
+                std::next(first)->second.string(), name);
 }
 
 Repository::Models Repository::loaded() const {
@@ -89,7 +88,10 @@ void Repository::load(const std::string& name) {
     require_protocol_types(engines.at(0));
     model = std::make_shared<Model>(name, std::move(engines), options_, metrics_);
   } catch (const std::runtime_error& error) {
-    throw Refusal(400, "cannot serve '{}': {}", name, error.what());
+    const auto* own = dynamic_cast<const Error*>(&error);
+    const bool may_pass = own != nullptr && (own->code() == ErrorCode::out_of_memory ||
+                                             own->code() == ErrorCode::device);
+    throw Refusal(may_pass ? 503 : 400, "cannot serve '{}': {}", name, error.what());
   }
   std::lock_guard lock(mutex_);
   std::swap(loaded_[name], model);  // The old one ends once the lock is free.

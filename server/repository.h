@@ -15,7 +15,7 @@ class Repository {
   Repository(const Options& options, Metrics& metrics) : options_(options), metrics_(metrics) {}
 
   /// By name, as the folders are now.
-  std::map<std::string, std::filesystem::path> files() const;
+  std::multimap<std::string, std::filesystem::path> files() const;
   Models loaded() const;
   /// A Refusal if it is not loaded.
   std::shared_ptr<Model> find(const std::string& name) const;

@@ -2,6 +2,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstring>
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -16,7 +17,6 @@ using Json = nlohmann::json;
 
 constexpr size_t kMostRank = 32;
 
-/// Printing or copying a container would recurse as deeply as it nests.
 [[noreturn]] void refuse(std::string_view what, std::string_view expected, const Json& found) {
   std::string text = found.is_structured() ? fmt::format("an {}", found.type_name()) : found.dump();
   throw Refusal(400, "{}: expected {}, found {}", what, expected, text.substr(0, 80));
@@ -77,10 +77,23 @@ double count_of(const std::vector<int64_t>& shape) {
   return count;
 }
 
-void flatten(const Json& value, size_t depth, std::vector<const Json*>& elements) {
+/// Before the parser makes an object for each level.
+void check_depth(std::string_view json) {
+  constexpr int kMostDepth = kMostRank + 8;
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < json.size() && depth >= 0; ++i) {
+    const char c = json[i];
+    in_string ^= c == '"';
+    i += c == '\\';
+    depth += in_string ? 0 : (c == '[' || c == '{') - (c == ']' || c == '}');
+    if (depth > kMostDepth) throw Refusal(400, "the request is nested over {} deep", kMostDepth);
+  }
+}
+
+void flatten(const Json& value, std::vector<const Json*>& elements) {
   if (!value.is_array()) return elements.push_back(&value);
-  if (depth > kMostRank) throw Refusal(400, "data: it is nested more than {} deep", kMostRank);
-  for (const Json& item : value) flatten(item, depth + 1, elements);
+  for (const Json& item : value) flatten(item, elements);
 }
 
 template <typename T>
@@ -106,7 +119,7 @@ std::optional<T> to_element(const Json& value) {
 Tensor from_json(DType dtype, std::vector<int64_t> shape, const Json& data) {
   if (!data.is_array()) refuse("data", "a list, or else the parameter binary_data_size", data);
   std::vector<const Json*> elements;
-  flatten(data, 1, elements);
+  flatten(data, elements);
   if (static_cast<double>(elements.size()) != count_of(shape)) {
     throw Refusal(400, "its shape has {} elements, and its data {}", count_of(shape),
                   elements.size());
@@ -210,9 +223,15 @@ InferRequest read_request(std::string_view body, std::string_view json_size,
     if (error != std::errc() || end != json_size.end())
       throw Refusal(400, "{}: expected a number of bytes, found '{}'", kHeader, json_size);
   }
+  const std::string_view head = take(body, size, kHeader);
+  // Parsed, JSON takes up to twenty times its size, so large requests take turns.
+  static std::mutex large;
+  std::unique_lock turn(large, std::defer_lock);
+  if (head.size() > 4 << 20) turn.lock();
+  check_depth(head);
   Json root;
   try {
-    root = Json::parse(take(body, size, kHeader));
+    root = Json::parse(head);
   } catch (const Json::exception& error) {
     throw Refusal(400, "the request is not JSON: {:.300}", error.what());
   }

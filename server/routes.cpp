@@ -39,8 +39,9 @@ Reply json_reply(const Json& value) {
   return {200, value.dump(-1, ' ', false, Json::error_handler_t::replace)};
 }
 
+/// The protocol has a 4xx for false.
 Reply readiness(const std::string& problem) {
-  return problem.empty() ? json_reply({{"ready", true}}) : write_error(503, problem);
+  return problem.empty() ? json_reply({{"ready", true}}) : write_error(400, problem);
 }
 
 class Router {
@@ -89,6 +90,7 @@ class Router {
 
   Json body() const {
     if (call_.body.empty()) return Json::object();
+    if (call_.body.size() > 1 << 16) throw Refusal(413, "expected a body of at most 64 KiB");
     Json object = Json::parse(call_.body, nullptr, false);
     if (!object.is_object()) throw Refusal(400, "expected a JSON object, or no body");
     return object;
@@ -119,7 +121,7 @@ class Router {
   Reply index() const {
     const bool only_ready = body()["ready"] == true;
     Repository::Models models = repository_.loaded();
-    for (const auto& [name, file] : repository_.files()) models.emplace(name, nullptr);
+    for (const auto& [name, files] : repository_.files()) models.emplace(name, nullptr);
     Json all = Json::array();
     for (const auto& [name, model] : models) {
       const std::string reason = model ? model->problem() : "unloaded";

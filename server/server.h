@@ -32,12 +32,14 @@ class Server {
  public:
   /// It answers from now on, though as unready.
   explicit Server(Options options);
-  /// Takes no more connections, and waits until all that it accepted is answered.
   ~Server();
 
   int port() const;
   /// Loads all the models, and turns ready.
   void load();
+  /// Takes no more connections, and waits until all that it accepted is answered. False if slow
+  /// clients are left, which only the end of the process cuts off.
+  bool finish();
 
  private:
   struct Impl;

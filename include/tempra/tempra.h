@@ -97,7 +97,8 @@ TEMPRA_API void tempra_engine_destroy(tempra_engine* engine);
 TEMPRA_API int tempra_engine_save(const tempra_engine* engine, const char* path);
 
 /* What these four give is the engine's, and lasts as long. The tensors are in the model's order,
- * with no data, and with -1 for a size that varies. The JSON is that of `tempra inspect`. */
+ * with no data, and with -1 for a size or a rank that varies. The JSON is that of `tempra inspect`.
+ */
 TEMPRA_API const char* tempra_engine_device(const tempra_engine* engine);
 TEMPRA_API const tempra_tensors* tempra_engine_inputs(const tempra_engine* engine);
 TEMPRA_API const tempra_tensors* tempra_engine_outputs(const tempra_engine* engine);

@@ -38,7 +38,6 @@ class Description:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     initializers: dict[str, str] = field(default_factory=dict)  # The elements' types by name.
-    data_files: set[str] = field(default_factory=set)
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
@@ -115,8 +114,6 @@ def _describe(data: memoryview) -> Description:
     for tensor in _all(model[7], 5):
         fields = _last(tensor)
         found.initializers[_text(fields.get(8))] = TYPE_NAMES[fields.get(2, 0)]
-        if 13 in fields:
-            found.data_files.add(_pairs(tensor, 13)["location"])
     return found
 
 
@@ -136,3 +133,22 @@ def read(model: Path | bytes) -> Description | None:
 
         build(model, device="cpu", effort=0)  # It names the cause.
         raise InvalidModelError("the model's description of itself is damaged") from None
+
+
+# For each kind of message, the fields by which it leads to tensors, and their kinds.
+_PATHS = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+
+
+def data_files(message: memoryview, kind: str = "model") -> set[str]:
+    """Where a model that `read` has taken keeps its external data."""
+    if kind == "tensor":
+        return {value for key, value in _pairs(message, 13).items() if key == "location"}
+    inner = ((value, _PATHS[kind].get(number)) for number, value in _fields(message))
+    return {name for value, its in inner if its for name in data_files(value, its)}

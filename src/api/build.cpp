@@ -55,14 +55,7 @@ std::shared_ptr<plan::Model> import_model(const api::Import& import, const Build
 }
 
 Engine build_from_engine(const std::filesystem::path& path, const BuildOptions& given) {
-  if (!given.precision.empty() || !given.shapes.empty() || !given.profiles.empty() ||
-      !given.feed.empty() || !given.layer_precisions.empty() || !given.samples.empty() ||
-      !given.calibration.empty() || !given.save_calibration.empty() || given.tolerance != 0) {
-    fail(ErrorCode::invalid_argument,
-         "{} is an engine, whose precision, inputs and shapes are fixed; give the ONNX model to "
-         "change them",
-         quote(path.string()));
-  }
+  api::refuse_fixed_options(path, given);
   LoadOptions options = resolve(given);
   device::Device& device = named_device(options);
   plan::EngineFile file = open_file(path, options);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "load.h"
+
 using namespace tempra;
 using api::create;
 using api::required;
@@ -30,7 +32,7 @@ int keep(ErrorCode code, const char* message) noexcept {
 
 void describe(const std::vector<TensorInfo>& all, const Device& device, tempra_tensors& tensors) {
   for (const TensorInfo& info : all) {
-    std::vector<int64_t> shape;
+    std::vector<int64_t> shape(info.ranked ? 0 : 1, -1);
     for (const DimInfo& dim : info.shape) shape.push_back(dim.max == dim.min ? dim.min : -1);
     tensors.describe(info.name, info.dtype, std::move(shape), device);
   }
@@ -114,6 +116,7 @@ int tempra_tensors_set(tempra_tensors* tensors, const char* name, int32_t dtype,
     Tensor tensor =
         Tensor::view(const_cast<void*>(data), static_cast<DType>(dtype), api::shape_of(rank, shape),
                      device != nullptr ? Device::parse(device) : Device());
+    if (tensor.size() > 0) required(data, "data");
     required(tensors, "tensors")->set(required(name, "name"), tensor);
   });
 }
@@ -134,6 +137,7 @@ const tempra_tensor* tempra_tensors_find(const tempra_tensors* tensors, const ch
 int tempra_load(const char* path, const tempra_options* options, tempra_engine** engine) {
   return create(engine, [&] {
     required(path, "path");
+    if (options != nullptr) api::refuse_fixed_options(path, options->options);
     return new tempra_engine(options != nullptr ? load(path, options->options) : load(path));
   });
 }
@@ -171,6 +175,7 @@ int tempra_engine_run(const tempra_engine* engine, const tempra_tensors* inputs,
     auto tensors = std::make_unique<tempra_tensors>();
     for (const TensorInfo& info : engine->engine.outputs())
       tensors->set(info.name, results.at(info.name));
+    tensors->owned = std::move(results);
     return tensors.release();
   });
 }

@@ -27,6 +27,7 @@ struct tempra_tensors {
 
   std::list<Entry> entries;
   tempra::TensorMap map;
+  tempra::TensorMap owned;  ///< A run's outputs, which a view may replace in `map`.
 };
 
 struct tempra_engine {

@@ -53,6 +53,17 @@ plan::EngineFile open_file(const std::filesystem::path& path, const LoadOptions&
   return file;
 }
 
+void refuse_fixed_options(const std::filesystem::path& path, const BuildOptions& given) {
+  if (!given.precision.empty() || !given.shapes.empty() || !given.profiles.empty() ||
+      !given.feed.empty() || !given.layer_precisions.empty() || !given.samples.empty() ||
+      !given.calibration.empty() || !given.save_calibration.empty() || given.tolerance != 0) {
+    fail(ErrorCode::invalid_argument,
+         "{} is an engine, whose precision, inputs and shapes are fixed; give the ONNX model to "
+         "change them",
+         quote(path.string()));
+  }
+}
+
 }  // namespace api
 
 std::string_view version() { return TEMPRA_VERSION; }

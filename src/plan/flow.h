@@ -17,7 +17,10 @@ struct Flow {
 ir::Ints typical_shape(const Plan& plan, ValueId value);
 uint64_t typical_bytes(const Plan& plan, ValueId value);
 
-/// The layers of the first point in order, those of a subgraph after all of its user's graph.
+/// The layers of the first point in order, with those of a subgraph where it runs.
 std::vector<Flow> trace_flow(const Plan& plan);
+
+/// The nodes that make, from values with the inputs' first axis, a value without that axis.
+std::vector<std::string> find_batch_reductions(const ir::Graph& graph);
 
 }  // namespace tempra::plan

@@ -163,6 +163,7 @@ std::string inspect(const Model& model, const std::vector<std::shared_ptr<const 
                  {"memory", {{"weights", plan.weight_bytes}, {"arena", plan.arena_bytes}}},
                  {"profiles", describe_profiles(model)},
                  {"points", describe_points(model, plan)},
+                 {"batch_reductions", find_batch_reductions(model.graph)},
                  {"plans", Json::array()},
                  {"layers", Json::array()}};
   if (auto total = plan.total_bytes()) {

@@ -73,11 +73,14 @@ TEST_F(CApi, OutputsOutliveTheirEngine) {
   tempra_engine* loaded = nullptr;
   tempra_tensors* outputs = nullptr;
   ASSERT_EQ(tempra_engine_save(engine_, path.c_str()), 0);
+  expect_failure(tempra_load(path.c_str(), options_, &loaded), TEMPRA_ERROR_INVALID_ARGUMENT,
+                 "are fixed");
   ASSERT_EQ(tempra_load(path.c_str(), nullptr, &loaded), 0);
   std::remove(path.c_str());
   ASSERT_EQ(tempra_engine_run(loaded, inputs_, &outputs), 0);
   tempra_engine_destroy(loaded);
   const tempra_tensor* y = tempra_tensors_find(outputs, "y");
+  ASSERT_EQ(tempra_tensors_set(outputs, "y", TEMPRA_FLOAT32, 1, &kTwo, y->data, nullptr), 0);
   ASSERT_EQ(y->bytes, 8);
   EXPECT_EQ(static_cast<float*>(y->data)[0], 30);
   EXPECT_EQ(static_cast<float*>(y->data)[1], 10);
@@ -120,6 +123,8 @@ TEST_F(CApi, EachFailureHasItsCodeAndCause) {
   expect_failure(tempra_options_set(options_, "retune", "maybe"), kWrong, "'maybe'");
   expect_failure(tempra_set_setting("max_threads", "0"), kWrong, "max_threads");
   expect_failure(tempra_tensors_set(inputs_, "x", 99, 1, &kTwo, x_, nullptr), kWrong, "99");
+  expect_failure(tempra_tensors_set(inputs_, "x", 1, 1, &kTwo, nullptr, nullptr), kWrong,
+                 "data is NULL");
   expect_failure(tempra_tensors_set(inputs_, "x", 1, 1, nullptr, x_, nullptr), kWrong, "NULL");
   expect_failure(tempra_tensors_set(inputs_, "x", 8, 1, &kTwo, x_, nullptr),
                  TEMPRA_ERROR_UNSUPPORTED, "C++ API");

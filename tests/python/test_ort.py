@@ -64,6 +64,24 @@ def test_a_session_describes_its_model_alike():
         np.testing.assert_equal([y, r, h, u], expected)
 
 
+def test_a_session_keeps_its_own_model(tmp_path):
+    model = parse("(float[n] x, float[1] k) => (float[n] y) <float[1] k = {2}> { y = Mul(x, k) }")
+    onnx.save(model, tmp_path / "m.onnx")
+    session = ort.InferenceSession(tmp_path / "m.onnx", providers=CPU)
+    (tmp_path / "m.onnx").write_text("something else")
+    session.get_inputs()[0].shape[0] = 1
+    assert session.get_inputs()[0].shape == ["n"]
+    assert session.run(None, {"x": [3], "k": [4]})[0] == 12
+
+
+def test_external_data_is_found_at_any_depth():
+    model = small_models.control_flow()
+    branch = model.graph.node[2].attribute[0].g
+    for name, tensor in [("a", model.graph.initializer[0]), ("b", branch.initializer.add())]:
+        tensor.external_data.add(key="location", value=name)
+    assert tempra._onnx_file.data_files(memoryview(model.SerializeToString())) == {"a", "b"}
+
+
 def test_runs_give_the_same(mlp_file):
     ours, theirs = sessions(mlp_file)
     for names in (None, [], ["hidden"], ["hidden", "scores"]):

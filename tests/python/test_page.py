@@ -26,6 +26,18 @@ def test_layers_name_what_they_read_and_what_is_alive():
     assert layers[-1]["results"] == [{"dtype": "float32", "shape": [4, 2]}]
 
 
+def test_results_flow_through_a_branch():
+    model = parse("""(float[8, 8] x, bool c) => (float[8, 8] y) {
+        [a] a = MatMul(x, x)
+        b = If(c) <then_branch = g () => (t) { [t] t = Exp(a) },
+                   else_branch = g () => (e) { [e] e = Sin(a) }>
+        [y] y = MatMul(b, x) }""")
+    layers = tempra.build(model, device="cpu").inspect()["layers"]
+    reads = {it["name"]: [layers[i]["name"] for i in it["reads"]] for it in layers}
+    assert reads == {"a": [], "t": ["a"], "e": ["a"], "y": ["t", "e"]}
+    assert layers[1]["live_bytes"] == 512
+
+
 @pytest.fixture
 def page(fresh, tmp_path):
     model = small_models.residual_network()

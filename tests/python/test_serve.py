@@ -1,7 +1,10 @@
 """`tempra serve` under load, change and failure."""
 
+import contextlib
 import multiprocessing
 import shutil
+import socket
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -77,13 +80,15 @@ def test_a_batch_takes_like_shapes_and_a_bad_request_fails_alone(tmp_path):
         "y = Softmax<axis = 0>(x)",
         "zero = Constant<value_int = 0>()  y = CumSum(x, zero)",
         "m = ReduceMax(x)  y = Div(x, m)",
+        "q, scale, zero = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, scale, zero)",
         "n = Shape<end = 1>(x)  f = Cast<to = 1>(n)  y = Div(x, f)",
     ],
 )
 def test_rows_that_bear_on_each_other_are_not_joined(body, tmp_path):
     onnx.save(parse(f"(float[n, 24] x) => (float[n, 24] y) {{ {body} }}"), tmp_path / "m.onnx")
     with serve(tmp_path, "m.onnx", *CPU, "--batch-delay", 1000) as server:
-        assert "one request changed another's answer" in server.log.read_text()
+        cause = "combines the rows" if "Reduce" in body or "Dynamic" in body else "in a trial"
+        assert cause in server.log.read_text()
         at_once(server, "m", [X] * 4)
         assert server.metric("runs_total") == [4]
 
@@ -102,11 +107,38 @@ def test_a_full_queue_refuses_and_sigterm_finishes_it(mlp_file, tmp_path):
         assert server.process.wait(60) == 0
 
 
+def test_a_full_batch_passes_one_that_waits(tmp_path):
+    onnx.save(small_models.identity(np.float32, ["n", "k"]), tmp_path / "m.onnx")
+    with (
+        serve(tmp_path, "m.onnx", *CPU, "--max-batch", 2, "--batch-delay", 60_000) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        first = pool.submit(server.infer, "m", X)
+        eventually(lambda: server.metric("queued_requests") == [1])
+        assert server.infer("m", tensor("x", random(2, 3)))[0] == 200 and not first.done()
+        assert server.infer("m", X) == first.result()
+
+
+@pytest.mark.full
+def test_a_slow_client_does_not_hold_off_the_end(mlp_file, tmp_path):
+    with serve(tmp_path, mlp_file, *CPU) as server:
+        host, port = server.address.split(":")
+        with socket.create_connection((host, int(port))) as link, contextlib.suppress(OSError):
+            link.sendall(b"POST /v2/models/mlp/infer HTTP/1.1\r\nContent-Length: 999\r\n\r\n")
+            assert server.infer("mlp", X)[0] == 200
+            server.process.terminate()
+            for _ in range(60):
+                link.sendall(b" ")
+                time.sleep(1)
+        assert server.process.poll() == 0 and "cutting off" in server.log.read_text()
+
+
 def test_models_come_and_go_while_it_serves(mlp_file, tmp_path):
     (folder := tmp_path / "models").mkdir()
     shutil.copy(mlp_file, folder)
+    (tmp_path / "other").mkdir()
     with (
-        serve(tmp_path, folder, *CPU) as server,
+        serve(tmp_path, folder, "other", *CPU) as server,
         http.InferenceServerClient(server.address) as client,
         ThreadPoolExecutor(1) as pool,
     ):
@@ -120,6 +152,11 @@ def test_models_come_and_go_while_it_serves(mlp_file, tmp_path):
         )
         states = [(it["name"], it["state"]) for it in client.get_model_repository_index()]
         assert states == [("mlp", "READY"), ("new", "UNAVAILABLE")]
+        shutil.copy(mlp_file, tmp_path / "other")
+        with pytest.raises(utils.InferenceServerException, match="would both be named 'mlp'"):
+            client.load_model("mlp")
+        (tmp_path / "other" / "mlp.onnx").rename(folder / "twin.onnx")
+        shutil.copy(mlp_file, tmp_path / "other" / "twin.onnx")
         client.load_model("new")
         client.unload_model("mlp")
         assert (server.infer("mlp", X)[0], server.infer("new", X)[0]) == (404, 200)
@@ -160,8 +197,8 @@ def test_it_spreads_over_devices_and_outlives_all_but_the_last(mlp_file, tmp_pat
         assert ask_with_faults(1) == (good, 2, 200)
         assert ask_with_faults(2) == (good, 1, 200)
         (status, answer), devices, ready = ask_with_faults(2)
-        assert (status, devices, ready) == (503, 0, 503) and "has lost fake:" in answer["error"]
-        assert server.ask("GET", "/v2/models/mlp/ready")[0] == 503
+        assert (status, devices, ready) == (503, 0, 400) and "has lost fake:" in answer["error"]
+        assert server.ask("GET", "/v2/models/mlp/ready")[0] == 400
         assert server.ask("GET", "/v2/health/live")[0] == 200
         assert server.ask("POST", "/v2/repository/models/mlp/load")[0] == 200
         assert ask_with_faults(0) == (good, 2, 200)

@@ -130,7 +130,8 @@ MALFORMED = [
     ("", "not JSON"),
     ('{"inputs": [', "not JSON"),
     (b'{"id": "\xff"}', "not JSON"),
-    ("[" * 200_000 + "]" * 200_000, "expected an object, found an array"),
+    ("[" * 200_000, "nested over 40 deep"),
+    (json.dumps(['\\"' + "[" * 99]), "expected an object, found an array"),
     ("{}", "inputs: expected a list"),
     ('{"inputs": []}', "input 'x' is missing"),
     ('{"inputs": [3]}', "name: expected a string"),
@@ -170,7 +171,8 @@ def test_a_malformed_request_gets_400_and_the_cause(server):
     for sent, cause in MALFORMED:
         status, answer = server.ask("POST", INFER, *(sent if isinstance(sent, tuple) else [sent]))
         assert status == 400 and cause in answer["error"], (cause, answer)
-    assert server.infer("mlp", tensor("x", X))[0] == 200
+    status, answer = server.ask("POST", INFER, request(), {"Range": "bytes=0-9"})
+    assert status == 200 and len(answer["outputs"]) == 2
 
 
 def test_an_oversized_request_gets_413(server):
@@ -192,6 +194,7 @@ def test_other_mistakes_get_their_status(server):
         (404, "POST", "/v2/repository/models/..%2Fmlp/load"),
         (405, "GET", INFER),
         (405, "DELETE", INFER),
+        (405, "OPTIONS", "/v2"),
         (414, "GET", "/" + "a" * 9000),
         (404, "GET", "/" + "a" * 8000),
         (415, "POST", INFER, "--a--", form),

@@ -101,6 +101,7 @@ def test_the_builders_flags(fresh, tmp_path):
         ("--onnx mlp.onnx", 2, "expected --onnx=FILE"),
         ("--onnx=mlp.onnx --fp16=1", 2, "--fp16: expected no value"),
         ("--fp16", 2, "either --onnx"),
+        ("--onnx=mlp.onnx --shapes=x:1x24 --shapes=x:2x24", 2, "--shapes: it is given twice"),
         ("--onnx=mlp.onnx --minShapes=x:1x24", 2, "must name the same inputs"),
         ("--onnx=mlp.onnx --shapes=x:1xa", 2, "--shapes: expected a shape"),
         ("--onnx=mlp.onnx --shapes=z*:1x24", 2, "'z*' is none of 'x'"),

@@ -1,15 +1,17 @@
 """Sessions, and the tensors that are bound to them."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tempra import _engine, _onnx_file, _options, _process, _tensors
-from tempra._errors import CancelledError, Error, InvalidArgumentError
+from tempra._errors import CancelledError, InvalidArgumentError
 from tempra._onnx_file import Description
 from tempra._onnx_file import Value as NodeArg
 from tempra.ort import _providers
@@ -68,7 +70,7 @@ class InferenceSession:
         **kwargs: Any,
     ) -> None:
         self._source = _engine._source(path_or_bytes)
-        self._model = _onnx_file.read(self._source)
+        self._folder: Path | None = None
         self._options = sess_options or SessionOptions()
         self._keywords = {key: it for key, it in kwargs.items() if key not in _RUNTIME_KEYWORDS}
         self._lock = threading.Lock()
@@ -82,17 +84,23 @@ class InferenceSession:
         providers: _providers.Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        self._open(_providers.choose(providers, provider_options), [])
+        provider = _providers.choose(providers, provider_options)
+        self._model = _onnx_file.read(self._source)
+        if self.get_overridable_initializers() and isinstance(self._source, Path):
+            # It may be built again in any run, when the file has changed or gone.
+            self._source, self._folder = self._source.read_bytes(), self._source.resolve().parent
+        self._open(provider, [])
 
     def _open(self, provider: _providers.Provider, feed: list[str]) -> None:
         options = {
-            "threads": self._options.intra_op_num_threads or None,
+            "threads": max(self._options.intra_op_num_threads, 0) or None,
             "deterministic": self._options.use_deterministic_compute,
             **provider.options,
             **self._keywords,
         }
         if self._model is not None:
             implied = _build_options(self._options, self._model, provider.tf32)
+            implied["data_folder"] = self._folder or implied["data_folder"]
             engine = _engine.build(self._source, **{**implied, "feed": feed, **options})
         else:
             options = {key: it for key, it in options.items() if key not in ("precision", "shapes")}
@@ -112,6 +120,8 @@ class InferenceSession:
                 self._open(self._provider, [it for it in optional if it in {*names, *self._inputs}])
 
     def _feed(self, given: Mapping[str, Any], options: RunOptions | None) -> dict[str, Any]:
+        if not isinstance(given, Mapping):
+            raise _options.wrong("input_feed", "a dict of tensors by name", given)
         if options is not None and options.terminate:
             raise CancelledError("the run's options have terminate set")
         if not given.keys() <= self._inputs.keys():
@@ -166,10 +176,12 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
+        feed = self._feed(input_feed, run_options)
+
         def work() -> None:
             try:
-                outputs, problem = self.run(output_names, input_feed, run_options), ""
-            except Error as error:
+                outputs, problem = self.run(output_names, feed), ""
+            except Exception as error:
                 outputs, problem = [], str(error)
             callback(outputs, user_data, problem)
 
@@ -183,25 +195,32 @@ class InferenceSession:
     ) -> None:
         iobinding._run(self._feed(iobinding._inputs, run_options))
 
+    def _shown(self, declared: NodeArg) -> NodeArg:
+        sizes = self._options._sizes
+        shape = [sizes.get(it, it) if isinstance(it, str) else it for it in declared.shape]
+        return NodeArg(declared.name, declared.type, list(shape))
+
     def get_inputs(self) -> list[NodeArg]:
         if self._model is None:
             return [_node_arg(info) for info in self.engine.inputs]
-        return [it for it in self._model.inputs if it.name not in self._model.initializers]
+        constants = self._model.initializers
+        return [self._shown(it) for it in self._model.inputs if it.name not in constants]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         model = self._model or Description()
-        return [it for it in model.inputs if it.name in model.initializers]
+        return [self._shown(it) for it in model.inputs if it.name in model.initializers]
 
     def get_outputs(self) -> list[NodeArg]:
         found = [_node_arg(info) for info in self.engine.outputs]
-        if self._model is None:
-            return found
-        pairs = zip(self._model.outputs, found, strict=True)
-        return [declared if declared.shape else known for declared, known in pairs]
+        for known, declared in zip(found, (self._model or Description()).outputs, strict=False):
+            if len(known.shape) == len(declared.shape):
+                pairs = zip(known.shape, self._shown(declared).shape, strict=True)
+                known.shape = [size if isinstance(size, int) else name for size, name in pairs]
+        return found
 
     def get_modelmeta(self) -> ModelMetadata:
         model = self._model or Description()
-        return ModelMetadata(*(getattr(model, field.name) for field in fields(ModelMetadata)))
+        return ModelMetadata(*(copy.copy(getattr(model, it.name)) for it in fields(ModelMetadata)))
 
     def get_providers(self) -> list[str]:
         return list(dict.fromkeys([self._provider.name, _providers.CPU]))
@@ -214,6 +233,12 @@ class InferenceSession:
 
     def disable_fallback(self) -> None:
         """A session never changes its provider by itself."""
+
+    enable_fallback = disable_fallback
+
+    def end_profiling(self) -> str:
+        """The name of no file."""
+        return ""
 
 
 class IOBinding:
@@ -287,7 +312,9 @@ class IOBinding:
         ]
 
     def get_outputs(self) -> list[OrtValue]:
-        return list(self._results)
+        return list(self._results) or [
+            it for it in self._outputs.values() if isinstance(it, OrtValue)
+        ]
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         values = [value.numpy() for value in self._results]

@@ -28,6 +28,8 @@ class Predictor:
         for name, value in outputs.items():
             if not isinstance(value, np.ndarray) or value.shape[:1] != (rows,):
                 raise InvalidArgumentError(f"output {name!r} does not have one item for each row")
+            if name in batch and name not in self.names:
+                raise InvalidArgumentError(f"output {name!r} would replace the column of that name")
         return {name: value for name, value in batch.items() if name not in self.names} | outputs
 
 
@@ -57,6 +59,8 @@ class Tempra:
 
     def _array(self, name: str, data: Any) -> Any:
         found = np.array(data)
+        if found.dtype.kind not in "biuf" and self._dtypes.get(name) != np.dtype(object):
+            raise ValueError(f"input {name!r}: expected numbers")
         dtype = self._dtypes.get(name, found.dtype)
         array = found.astype(dtype)
         if dtype.kind in "biu" and not np.array_equal(array, found):

@@ -51,14 +51,15 @@ def _files(model: Any) -> dict[str, bytes]:
     description = _onnx_file.read(source)
     if isinstance(source, bytes):
         return {"": source}
-    names = description.data_files if description else set()
-    for name in names:
-        if not name or Path(name).is_absolute() or ".." in Path(name).parts:
-            raise InvalidModelError(f"the model's data {name!r} lies outside its folder")
     try:
-        return {"": source.read_bytes()} | {it: (source.parent / it).read_bytes() for it in names}
+        files = {"": source.read_bytes()}
+        for name in _onnx_file.data_files(memoryview(files[""])) if description else ():
+            if not name or Path(name).is_absolute() or ".." in Path(name).parts:
+                raise InvalidModelError(f"the model's data {name!r} lies outside its folder")
+            files[name] = (source.parent / name).read_bytes()
     except OSError as error:
         raise FileError(f"cannot read {error.filename!r}: {error.strerror}") from None
+    return files
 
 
 def _describe(name: str | None) -> dict[str, Any]:
@@ -79,7 +80,11 @@ class SharedModel:
     def __init__(self, model: Any, **options: Any) -> None:
         limits = model._limits if isinstance(model, _engine.Engine) else {}
         self._options: Any = {**limits, **options}
-        self._files = ray.put(_files(model))
+        files = _files(model)
+        if files[""].startswith(_onnx_file.ENGINE_MAGIC):
+            checked: Any = {name: it for name, it in options.items() if name != "retune"}
+            _options.make(checked)
+        self._files = ray.put(files)
         here = ray.get_runtime_context().get_node_id()
         placement = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(here, soft=True)
         self._registry = ray.remote(
