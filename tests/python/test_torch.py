@@ -107,6 +107,89 @@ def test_weights_that_change_are_seen(target, torch, builds):
     assert len(builds) == 5
 
 
+def test_quiet_writers_of_weights_are_seen(target, torch):
+    model, x = convnet(target), torch.randn(4, 3, 5, 5, device=target)
+    compiled = torch.compile(model, backend="tempra", options={"effort": 0})
+    compiled(x)
+    model.train()(x + 3)
+    same(compiled.eval()(x), model(x))
+    with torch.enable_grad():
+        model(x).sum().backward()
+    torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
+    same(compiled(x), model(x))
+
+
+def test_a_number_that_keeps_changing_ends_its_builds(torch, builds):
+    function = torch.compile(lambda x, n: x + n, backend="tempra", dynamic=True)
+    with pytest.warns(tempra.torch.FallbackWarning, match="would need another engine"):
+        assert [function(torch.ones(1), n).item() for n in range(2, 13)] == list(range(3, 14))
+    assert len(builds) == 8
+
+
+def test_what_onnx_would_get_wrong_stays_in_pytorch(torch, monkeypatch):
+    functional = torch.nn.functional
+
+    def function(x):
+        mean = torch.zeros(1).scatter_reduce(0, (x < 0).long(), x, "mean", include_self=False)
+        pooled = functional.avg_pool2d(x.view(1, 1, 2, 2), 2, divisor_override=1)
+        return (
+            mean,
+            pooled,
+            functional.logsigmoid(-100 * x),
+            (x * 1e-8).log1p() * 1e8,
+            x.double() * 0.1,
+        )
+
+    x = torch.arange(1.0, 5.0)
+    with pytest.warns(tempra.torch.FallbackWarning, match="not write it exactly"):
+        module = tempra.compile(module_of(function), x, effort=0)
+    torch.testing.assert_close(module(x), function(x), rtol=1e-6, atol=0)
+    assert module(x)[4].equal(function(x)[4])
+
+    monkeypatch.setattr(tempra.torch._partition, "_is_mistranslated", lambda node: False)
+    with pytest.warns(tempra.torch.FallbackWarning, match="avg_pool2d.default: as ONNX, it gives"):
+        module = tempra.compile(module_of(lambda x: function(x)[1] + 1), x, effort=0)
+    assert module(x) == 11
+
+
+def test_a_module_owns_its_state(torch):
+    class Summer(torch.nn.Linear):
+        def forward(self, x):
+            self.total += x.sum()
+            return super().forward(x) + torch.special.i0(self.bias) + self.total
+
+    model, x = Summer(2, 2), torch.ones(2)
+    model.register_buffer("total", torch.zeros(()))
+    with pytest.warns(tempra.torch.FallbackWarning):
+        module = tempra.compile(model, x)
+    expected = [model(x), model(x)]
+    model.reset_parameters()
+    same([module(x), module(x)], expected)
+    assert model.total == 4
+    with pytest.raises(tempra.UnsupportedError, match="keeps its device and types"):
+        module.half()
+
+
+def test_code_that_depends_on_sizes(torch):
+    x, ranged = torch.randn(4, 3), "1x3:4x3:8x3"
+    with pytest.raises(tempra.InvalidArgumentError, match="start its range at 2"):
+        tempra.compile(
+            module_of(lambda x: x - x.mean(0) if x.shape[0] > 1 else x * 1), x, shapes={"x": ranged}
+        )
+    module = tempra.compile(
+        module_of(lambda a, b: a + b), (x, x), shapes={"a": ranged, "b": ranged}
+    )
+    with pytest.raises(tempra.InvalidArgumentError, match=r"traced where .*a.shape\[0\]"):
+        module(x, x[:1])
+    with pytest.warns(tempra.torch.FallbackWarning, match="graphs of its own"):
+        module = tempra.compile(
+            module_of(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [x])), x
+        )
+    same((module(x.abs()), module(-x.abs())), (x.abs().sin(), x.cos()))
+    with pytest.raises(tempra.UnsupportedError, match="cannot be saved"):
+        torch.save(module, io.BytesIO())
+
+
 def test_changes_in_place_and_views_keep_their_meaning(target, torch):
     class Counter(torch.nn.Module):
         def __init__(self):
@@ -158,7 +241,12 @@ def test_gradients_are_right_or_the_graph_stays(target, torch):
     compiled = torch.compile(model, backend="tempra")
     with torch.enable_grad():
         sources = [x, *model.parameters()]
-        same(*(torch.autograd.grad(it(x).square().sum(), sources) for it in (compiled, model)))
+        firsts = [
+            torch.autograd.grad(it(x).square().sum(), sources, create_graph=True)
+            for it in (compiled, model)
+        ]
+        same(*firsts)
+        same(*(torch.autograd.grad(first[0].square().sum(), sources[:2]) for first in firsts))
         with pytest.warns(tempra.torch.FallbackWarning, match="needs gradients"):
             assert compiled.train()(x).requires_grad
 

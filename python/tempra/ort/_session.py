@@ -88,7 +88,8 @@ class InferenceSession:
         self._model = _onnx_file.read(self._source)
         if self.get_overridable_initializers() and isinstance(self._source, Path):
             # It may be built again in any run, when the file has changed or gone.
-            self._source, self._folder = self._source.read_bytes(), self._source.resolve().parent
+            self._folder = self._source.absolute().parent
+            self._source = self._source.read_bytes()
         self._open(provider, [])
 
     def _open(self, provider: _providers.Provider, feed: list[str]) -> None:

@@ -1,7 +1,6 @@
 """The back end of `torch.compile`. It freezes the weights that its graphs take as arguments."""
 
 import contextlib
-import operator
 import threading
 import warnings
 import weakref
@@ -15,9 +14,10 @@ from tempra.torch._gradients import with_gradients
 from tempra.torch._lower import FallbackWarning, check_options, lower
 from tempra.torch._program import Bounds, Program
 from tempra.torch._trace import Trace, varies
+from tempra.torch._weights import Snapshot, is_weight
 
 _MOST_REBUILDS = 2  # After so many changes, a weight is an input like any other.
-_version = operator.attrgetter("_version")
+_MOST_NUMBERS = 8  # The builds for different values of Python's numbers.
 _building = threading.RLock()  # Tracing changes PyTorch's global state.
 
 
@@ -35,11 +35,6 @@ def _place(tensor: Any) -> tuple[int, str]:
     ), f"{tensor.dtype} {tensor.shape} {tensor.stride()} {tensor.storage_offset()}"
 
 
-def _is_weight(value: Any) -> bool:
-    is_static = getattr(value, "_dynamo_static_input_type", None) is not None
-    return isinstance(value, torch.nn.Parameter) or is_static
-
-
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
@@ -52,32 +47,17 @@ class _Build:
         self.program: Program | None = None
         self.bounds: list[Bounds] = []
         self.changes_tensors = False
-        self.counted = [i for i in self.frozen if not args[i].is_inference()]
-        self.stamp = self._stamp(args)
-        self.held = [args[i].detach() for i in self.frozen]  # So that no other takes its address.
-
-    def _stamp(self, args: Sequence[Any]) -> tuple[list[int], list[int]]:
-        addresses = list(map(torch.Tensor.data_ptr, map(args.__getitem__, self.frozen)))
-        return addresses, list(map(_version, map(args.__getitem__, self.counted)))
-
-    def has_weights_of(self, args: Sequence[Any]) -> bool:
-        try:
-            return self._stamp(args) == self.stamp
-        except RuntimeError:  # An inference tensor has no version.
-            return False
-
-    def changed(self, args: Sequence[Any]) -> list[int]:
-        versions = dict(zip(self.counted, self.stamp[1], strict=True))
-        return [
-            i
-            for i, address in zip(self.frozen, self.stamp[0], strict=True)
-            if args[i].data_ptr() != address or (i in versions and args[i]._version != versions[i])
-        ]
+        self.weights = Snapshot(args, frozen)
 
     def admits(self, args: Sequence[Any]) -> bool:
         return all(args[i] == value for i, value in self.numbers.items()) and all(
             bounds.admits(args[i]) for i, bounds in zip(self.inputs, self.bounds, strict=True)
         )
+
+
+def _in_pytorch(args: Sequence[Any], why: str) -> _Build:
+    warnings.warn(f"a graph stays in PyTorch: {why}", FallbackWarning, stacklevel=2)
+    return _Build(args, [], [], {})
 
 
 class _Owner:
@@ -96,7 +76,7 @@ class _Graph:
         self.module, self.options = module, options
         nodes = module.graph.find_nodes(op="placeholder")
         self.names = [node.name for node in nodes]
-        self.weights = [i for i, value in enumerate(examples) if _is_weight(value)]
+        self.weights = [i for i, value in enumerate(examples) if is_weight(value)]
         self.owners: dict[int, _Owner] = {}
         traced = {i: _example(node) for i, node in enumerate(nodes)}
         tensors = {i: value for i, value in traced.items() if _is_tensor(value)}
@@ -144,18 +124,22 @@ class _Graph:
                 weakref.finalize(args[self.weights[0]], self.owners.pop, key, None)
         owner = self.owners[key]
         for build in owner.builds:
-            if build.admits(args) and build.has_weights_of(args):
+            if build.admits(args) and not build.weights.changed(args):
                 return build
         with _building:
             self._forget_stale(owner, args)
             found = next((build for build in owner.builds if build.admits(args)), None)
             if found is None:
-                found = self._build(args, [i for i in self.weights if i not in owner.thawed])
-                owner.builds = [found, *owner.builds]
+                if len({tuple(it.numbers.values()) for it in owner.builds}) >= _MOST_NUMBERS:
+                    names = ", ".join(self.names[i] for i in self.numbers)
+                    found = _in_pytorch(args, f"each value of {names} would need another engine")
+                else:
+                    found = self._build(args, [i for i in self.weights if i not in owner.thawed])
+                owner.builds = [*owner.builds, found]
             return found
 
     def _forget_stale(self, owner: _Owner, args: Sequence[Any]) -> None:
-        changed = {i for build in owner.builds for i in build.changed(args)}
+        changed = {i for build in owner.builds for i in build.weights.changed(args)}
         if not changed:
             return
         owner.builds = []
@@ -184,15 +168,14 @@ class _Graph:
             if thawed := [i for i in frozen if _storage(args[i]) in updated]:
                 return self._build(args, [i for i in frozen if i not in thawed])
             self._check(trace)
-            build.program = lower(trace, [], self.options)
+            build.program = lower(trace, [args[i] for i in inputs], [], self.options)
         except UnsupportedError as error:
-            warnings.warn(f"a graph stays in PyTorch: {error}", FallbackWarning, stacklevel=2)
-            return _Build(args, [], [], {})
+            return _in_pytorch(args, str(error))
         build.bounds, build.changes_tensors = trace.bounds, bool(trace.updates)
         return build
 
     def _trace(self, args: Sequence[Any], build: _Build) -> Trace:
-        if any(map(_is_weight, (*self.module.parameters(), *self.module.buffers()))):
+        if any(map(is_weight, (*self.module.parameters(), *self.module.buffers()))):
             raise UnsupportedError("it holds weights whose changes would go unseen")
         toggles = self.module.graph.find_nodes(
             op="call_function", target=torch._C._set_grad_enabled

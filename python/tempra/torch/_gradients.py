@@ -29,17 +29,19 @@ class _Repeated(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
         args, needed = list(context.args), context.needs_input_grad[1:]
-        for i, tensor in zip(context.places, context.saved_tensors, strict=True):
-            args[i] = tensor.detach().requires_grad_(needed[i])
+        again = torch.is_grad_enabled()  # The gradients are to have gradients.
         with torch.enable_grad(), torch.autocast(*context.autocast):
+            for i, tensor in zip(context.places, context.saved_tensors, strict=True):
+                args[i] = tensor.view_as(tensor)  # So that no other argument leads to it.
             results = zip(context.graph(*args), gradients, strict=True)
         pairs = [pair for pair in results if getattr(pair[0], "requires_grad", False)]
         outputs, given = zip(*pairs, strict=True)
         sources = [value for value, wanted in zip(args, needed, strict=True) if wanted]
-        found = iter(torch.autograd.grad(outputs, sources, given, allow_unused=True))
+        found = iter(
+            torch.autograd.grad(outputs, sources, given, create_graph=again, allow_unused=True)
+        )
         return None, *(next(found) if wanted else None for wanted in needed)
 
 

@@ -13,10 +13,11 @@ from tempra.torch import _partition
 from tempra.torch._convert import convert, operands_of
 from tempra.torch._partition import Group
 from tempra.torch._piece import Piece
-from tempra.torch._program import Operator, Program, Slot, Step
-from tempra.torch._trace import Node, Trace, is_view, value_of
+from tempra.torch._program import Operator, Program, Slot, Step, Subgraph, require
+from tempra.torch._trace import Node, Trace, arguments_of, differ, is_view, value_of
 
 _REFUSALS = UnsupportedError, InvalidModelError
+_TOLERANCE, _NARROW_TOLERANCE = 5e-3, 0.2  # PyTorch's own convolutions round to tf32.
 _FURTHER_OPTIONS = "precision", "tolerance", "layer_precisions", "hardware_compatible"
 
 
@@ -43,15 +44,22 @@ def _device(trace: Trace) -> Any:
 def _kind(node: Node) -> str:
     """Nodes of one kind are taken or refused alike."""
     operands = [(value_of(it).dtype, value_of(it).ndim) for it in _partition.tensors_read(node)]
-    modes = [it for it in (*node.args, *node.kwargs.values()) if isinstance(it, str | bool)]
+    given = arguments_of(node).values()
+    modes = [it if isinstance(it, str | bool) else it is None for it in given]
     return f"{node.target} {operands} {modes}"
 
 
 class _Search:
     """Tries the largest groups first, and looks at single operators only where one fails."""
 
-    def __init__(self, trace: Trace, samples: Sequence[Any], options: dict[str, Any]) -> None:
-        self.trace, self.samples, self.options = trace, samples, options
+    def __init__(
+        self,
+        trace: Trace,
+        example: Sequence[Any] | None,
+        samples: Sequence[Any],
+        options: dict[str, Any],
+    ) -> None:
+        self.trace, self.example, self.samples, self.options = trace, example, samples, options
         self.device = _device(trace)
         self.pieces: dict[Group, Piece] = {}
         self.tried: dict[str, str] = {}
@@ -60,28 +68,49 @@ class _Search:
             if (obstacle := _partition.find_obstacle(node, self.device)) is not None:
                 self.left[node] = obstacle
 
+    def _is_wrong(self, group: Group, piece: Piece, tolerance: float) -> bool:
+        """On the example, against PyTorch."""
+        if self.example is None:
+            return False
+        operands, results = operands_of(self.trace, group), _partition.results_of(group)
+        values = self.trace.evaluate(self.example, [*operands, *results])
+        pairs = zip(piece(*values[: len(operands)]), values[len(operands) :], strict=True)
+        return any(differ(found, expected, tolerance) for found, expected in pairs)
+
     def _refusal(self, node: Node) -> str:
-        kind = _kind(node)
+        kind, alone = _kind(node), _partition.with_results(node)
         if kind not in self.tried:
             try:
-                convert(self.trace, _partition.with_results(node), self.device, [], {"effort": 0})
-                self.tried[kind] = ""
+                piece = convert(self.trace, alone, self.device, [], {"effort": 0})
+                wrong = self._is_wrong(alone, piece, _TOLERANCE)
+                self.tried[kind] = "as ONNX, it gives another answer" if wrong else ""
             except _REFUSALS as error:
                 self.tried[kind] = str(error)
         return self.tried[kind]
+
+    def _refusals(self, group: Group) -> dict[Node, str]:
+        nodes = [it for it in group if it.target is not operator.getitem and not is_view(it)]
+        suspects = [node for node in nodes if operands_of(self.trace, (node,))]
+        return {node: why for node in suspects if (why := self._refusal(node))}
 
     def _build(self, group: Group) -> bool:
         if group in self.pieces:
             return True
         try:
-            self.pieces[group] = convert(self.trace, group, self.device, self.samples, self.options)
-            return True
+            piece = convert(self.trace, group, self.device, self.samples, self.options)
         except _REFUSALS as error:
             nodes = [node for node in group if node.target is not operator.getitem]
-            suspects = [it for it in nodes if not is_view(it) and operands_of(self.trace, (it,))]
-            refused = {node: why for node in suspects if (why := self._refusal(node))}
-            self.left |= refused or dict.fromkeys(nodes, str(error))
+            self.left |= self._refusals(group) or dict.fromkeys(nodes, str(error))
             return False
+        # With no one operator at fault, the difference comes from rounding.
+        is_exact = self.options.get("precision") in (None, "fp32", "fp64")
+        if self._is_wrong(group, piece, _TOLERANCE if is_exact else _NARROW_TOLERANCE) and (
+            refused := self._refusals(group)
+        ):
+            self.left |= refused
+            return False
+        self.pieces[group] = piece
+        return True
 
     def run(self) -> list[Group | Node]:
         while True:
@@ -90,27 +119,41 @@ class _Search:
                 return parts
 
 
-def _function(node: Node) -> Any:
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return Operator(f"higher_order.{node.target.name()}")
-    is_operator = isinstance(node.target, torch._ops.OpOverload)
-    return Operator(str(node.target)) if is_operator else node.target
+def _portable(value: Any) -> Any:
+    if isinstance(value, torch._ops.HigherOrderOperator):
+        return Operator(f"higher_order.{value.name()}")
+    return Operator(str(value)) if isinstance(value, torch._ops.OpOverload) else value
 
 
-def lower(trace: Trace, samples: Sequence[Any], options: dict[str, Any]) -> Program:
-    search = _Search(trace, samples, options)
+def lower(
+    trace: Trace,
+    example: Sequence[Any] | None,
+    samples: Sequence[Any],
+    options: dict[str, Any],
+    own_state: bool = False,
+) -> Program:
+    """Each engine is checked on `example`. With `own_state`, no tensor is shared with the trace."""
+    search = _Search(trace, example, samples, options)
     steps: list[Step] = []
-    known: dict[Node, Any] = {node: Slot(i) for i, node in enumerate(trace.inputs)} | trace.state
+    known: dict[Node, Any] = {node: Slot(i) for i, node in enumerate(trace.inputs)}
 
     def add(function: Any, args: Any, kwargs: Any = None) -> Slot:
-        steps.append(Step(function, *torch.fx.map_arg((args, kwargs or {}), place)))
+        given = torch.fx.map_arg((args, kwargs or {}), place)
+        steps.append(Step(function, *torch.fx.node.map_aggregate(given, _portable)))
         return Slot(len(trace.inputs) + len(steps) - 1)
 
-    def place(node: Node) -> Any:
+    def make(node: Node) -> Any:
+        if node in trace.state:
+            return trace.state[node].clone() if own_state else trace.state[node]
         if node.op == "get_attr":
-            return operator.attrgetter(node.target)(trace.module)
+            return Subgraph(operator.attrgetter(node.target)(trace.module))
+        if node.target == torch.ops.aten._assert_scalar.default:
+            return add(require, (node.args[0], trace.spell(node.args[0])))
+        return add(_portable(node.target), node.args, node.kwargs)
+
+    def place(node: Node) -> Any:
         if node not in known:
-            known[node] = add(_function(node), node.args, node.kwargs)
+            known[node] = make(node)
         return known[node]
 
     for part in search.run():

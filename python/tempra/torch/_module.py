@@ -1,5 +1,6 @@
 """`tempra.compile`, and the module that it gives."""
 
+import collections
 import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,11 +10,11 @@ from torch.utils import _pytree as pytree
 
 from tempra import _options
 from tempra._engine import Engine
-from tempra._errors import InvalidArgumentError
+from tempra._errors import InvalidArgumentError, UnsupportedError
 from tempra.torch._lower import check_options, lower
 from tempra.torch._piece import Piece
 from tempra.torch._program import Bounds, Program
-from tempra.torch._trace import Trace
+from tempra.torch._trace import Trace, differ
 
 
 def _as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -73,6 +74,15 @@ class Module(torch.nn.Module):
         """The operators that stay in PyTorch, each with the reason."""
         return dict(self._program.fallbacks)
 
+    def _apply(self, function: Any, recurse: bool = True) -> "Module":
+        for bounds in self._program.bounds:
+            moved = function(torch.empty(0, dtype=bounds.dtype, device=bounds.device))
+            if (moved.dtype, moved.device) != (bounds.dtype, bounds.device):
+                raise UnsupportedError(
+                    "a compiled module keeps its device and types; compile again"
+                )
+        return self
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self._signature.tensors(args, kwargs)
         for bounds, tensor in zip(self._program.bounds, tensors, strict=True):
@@ -97,7 +107,40 @@ def _bounds(name: str, tensor: Any, shapes: Mapping[str, Any]) -> Bounds:
 def _example(tensor: Any, bounds: Bounds) -> Any:
     """A trace takes two arguments that are one tensor to be so always, and fixes a size of 1."""
     shape = [max(opt, 2) if low < top else opt for low, opt, top in bounds.sizes]
-    return tensor.clone() if shape == list(tensor.shape) else tensor.new_zeros(shape)
+    if shape == list(tensor.shape) or not tensor.numel():
+        return tensor.clone() if tensor.numel() else tensor.new_zeros(shape)
+    repeats = [-(-size // given) for size, given in zip(shape, tensor.shape, strict=True)]
+    return tensor.repeat(repeats)[tuple(map(slice, shape))].contiguous()
+
+
+def _check_size_one(trace: Trace, call: Any, examples: list[Any]) -> None:
+    """A trace holds for sizes from 2, and Python code may take another way below that."""
+    places = collections.defaultdict(list)
+    for index, bounds in enumerate(trace.bounds):
+        for axis, (low, opt, top) in enumerate(bounds.sizes):
+            if low < 2 <= top:
+                places[low, opt, top].append((index, axis))
+    for alike in places.values():
+        tensors = list(examples)
+        for index, axis in alike:
+            tensors[index] = tensors[index].narrow(axis, 0, 1).contiguous()
+        holds = trace.is_pure()
+        with torch.no_grad():
+            try:
+                expected = pytree.tree_leaves(call(*tensors)) if holds else []
+            except Exception:  # The module itself does not take these sizes together.
+                continue
+            try:
+                pairs = zip(trace.evaluate(tensors, trace.outputs), expected, strict=True)
+                holds = holds and not any(differ(*pair, 5e-3) for pair in pairs)
+            except Exception:
+                holds = False
+        if not holds:
+            index, axis = alike[0]
+            raise InvalidArgumentError(
+                f"shapes[{trace.bounds[index].name!r}]: the module's code may differ where axis "
+                f"{axis} has the size 1; start its range at 2"
+            )
 
 
 def compile(
@@ -130,11 +173,14 @@ def compile(
         values = signature.arguments(tensors)
         return module(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
-    trace = Trace(call, module, list(map(_example, tensors, wanted)), wanted)
+    examples = list(map(_example, tensors, wanted))
+    trace = Trace(call, module, examples, wanted)
     for asked, found in zip(wanted, trace.bounds, strict=True):
         if [size[::2] for size in asked.sizes] != [size[::2] for size in found.sizes]:
             ends = [[size[end] for size in found.sizes] for end in (0, 2)]
             raise InvalidArgumentError(
                 f"shapes[{asked.name!r}]: the module's code holds only from {ends[0]} to {ends[1]}"
             )
-    return Module(signature, lower(trace, samples, options), trace.out_spec)
+    _check_size_one(trace, call, examples)
+    program = lower(trace, examples, samples, options, own_state=True)
+    return Module(signature, program, trace.out_spec)

@@ -6,12 +6,21 @@ from collections.abc import Container, Iterator
 
 import torch
 
-from tempra.torch._trace import Node, Trace, is_random, is_view, value_of
+from tempra.torch._trace import Node, Trace, arguments_of, is_random, is_view, value_of
 
 Group = tuple[Node, ...]
 
 aten = torch.ops.aten
 _CHECKS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
+
+# PyTorch writes these as ONNX in ways that overflow or lose small values.
+_INEXACT = (
+    "aten.binary_cross_entropy_with_logits",
+    "aten.expm1",
+    "aten.log1p",
+    "aten.log_sigmoid",
+    "aten.log_sigmoid_forward",
+)
 
 
 def is_size(node: Node) -> bool:
@@ -45,6 +54,18 @@ def operations(trace: Trace) -> list[Node]:
     ]
 
 
+def _is_mistranslated(node: Node) -> bool:
+    name, given = str(getattr(node.target, "overloadpacket", "")), arguments_of(node)
+    is_double = getattr(value_of(node), "dtype", None) == torch.float64
+    rounded = (torch.tensor(it).item() != it for it in given.values() if isinstance(it, float))
+    return (
+        name in _INEXACT
+        or given.get("divisor_override") is not None
+        or (name == "aten.scatter_reduce" and given["reduce"] == "mean")
+        or (is_double and any(rounded))
+    )
+
+
 def find_obstacle(node: Node, device: torch.device) -> str | None:
     """Why no engine can take it, as far as that shows without trying. Empty if it is no news."""
     if node.target in _CHECKS:
@@ -53,10 +74,17 @@ def find_obstacle(node: Node, device: torch.device) -> str | None:
         return "its random numbers must come from PyTorch's generator"
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return "it holds graphs of its own"
+    if node.target in (
+        aten._transformer_encoder_layer_fwd.default,
+        aten._native_multi_head_attention.default,
+    ):
+        return "it is PyTorch's fast path; torch.backends.mha.set_fastpath_enabled(False) avoids it"
+    if _is_mistranslated(node):
+        return "PyTorch does not write it exactly as ONNX"
     own = with_results(node)
     values = [value_of(it) for it in (*tensors_read(node), *(own[1:] or own))]
     if not all(isinstance(value, torch.Tensor) for value in values):
-        return "it takes or gives a Python number that depends on data"
+        return "it takes or gives a Python number that varies and is no size"
     if any(value.is_complex() or value.layout != torch.strided for value in values):
         return "it has complex or sparse tensors"
     if any(value.device != device and value.ndim > 0 for value in values):

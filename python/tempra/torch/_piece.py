@@ -14,6 +14,7 @@ from tempra._tensors import convert
 _MOST_IN_FLIGHT = 2
 _MOST_SHAPES = 4096
 _pieces: "weakref.WeakSet[Piece]" = weakref.WeakSet()
+_captured: "set[Piece]" = set()  # A CUDA graph may be replayed at any time.
 
 Events = collections.deque[_engine.Event]
 
@@ -105,7 +106,9 @@ class Piece:
             for port, shape in zip(self.outputs, shapes, strict=True)
         }
         event = context.enqueue(inputs, bound)
-        if not torch.cuda.is_current_stream_capturing():
+        if torch.cuda.is_current_stream_capturing():
+            _captured.add(self)
+        else:
             self.events.append(event)
             _wait(self.events, _MOST_IN_FLIGHT)
         return list(bound.values())

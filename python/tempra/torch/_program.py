@@ -4,12 +4,12 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx.node import map_aggregate
 
-from tempra._errors import InvalidArgumentError
+from tempra._errors import InvalidArgumentError, UnsupportedError
 
 
 @contextlib.contextmanager
@@ -34,6 +34,21 @@ class Operator:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _find(self.name)(*args, **kwargs)
+
+
+@dataclass
+class Subgraph:
+    """What `torch.cond` and its like are given."""
+
+    module: Any
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a module with torch.cond or its like cannot be saved")
+
+
+def require(holds: bool, condition: str) -> None:
+    if not holds:
+        raise InvalidArgumentError(f"the module was traced where {condition}, which does not hold")
 
 
 @functools.cache
@@ -105,7 +120,11 @@ class Program:
 
     def _run(self, values: list[Any]) -> list[Any]:
         def read(value: Any) -> Any:
-            return values[value.index] if type(value) is Slot else value
+            if type(value) is Slot:
+                return values[value.index]
+            if type(value) is Operator:
+                return _find(value.name)
+            return value.module if type(value) is Subgraph else value
 
         for step in self.steps:
             kwargs = map_aggregate(step.kwargs, read) if step.kwargs else {}

@@ -12,7 +12,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tempra._errors import UnsupportedError
-from tempra.torch._program import Bounds
+from tempra.torch._program import Bounds, as_written
 
 Node = Any
 _UNKNOWN_SIZE = 8  # What a size that depends on data is traced at.
@@ -33,7 +33,7 @@ def exporting(what: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        line = str(cause).strip().partition("\n")[0][:200]
+        line = str(cause).strip().partition("\n")[0]
         raise UnsupportedError(f"PyTorch cannot {what}: {type(cause).__name__}: {line}") from error
     finally:
         logging.disable(disabled)
@@ -60,12 +60,18 @@ def typical(size: Any) -> int:
     return int(expression.subs(dict.fromkeys(expression.free_symbols, _UNKNOWN_SIZE)))
 
 
+def arguments_of(node: Node) -> dict[str, Any]:
+    """An ATen operator's, by name and with their defaults."""
+    names = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
+    given = {it.name: it.default_value for it in names if it.has_default_value()}
+    given |= {it.name: value for it, value in zip(names, node.args, strict=False)}
+    return {**given, **node.kwargs}
+
+
 def is_random(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    names = node.target._schema.arguments
-    given = {it.name: it.default_value for it in names if it.has_default_value()}
-    given |= {it.name: value for it, value in zip(names, node.args, strict=False)} | node.kwargs
+    given = arguments_of(node)
     return all(given.get(name) != 0 for name in ("train", "training", "dropout", "dropout_p"))
 
 
@@ -165,11 +171,48 @@ class Trace:
     def is_pure(self) -> bool:
         return not self.updates and not any(map(is_random, self.module.graph.nodes))
 
-    def evaluate(self, tensors: Sequence[Any], nodes: Sequence[Node]) -> list[Any]:
-        """Those nodes' values for these inputs, by PyTorch."""
-        known = {**self.state, **dict(zip(self.inputs, tensors, strict=True))}
-        if not all(node in known for node in nodes):
-            interpreter = torch.fx.Interpreter(self.module, garbage_collect_values=False)
-            with torch.no_grad():
-                interpreter.run(initial_env=known)
-        return [known[node].detach() for node in nodes]
+    def evaluate(self, tensors: Sequence[Any], nodes: Sequence[Any]) -> list[Any]:
+        """Those nodes' values for these inputs, by PyTorch. Its generators stay as they are."""
+        given = {**self.state, **dict(zip(self.inputs, tensors, strict=True))}
+        found = {node: value.detach() for node, value in given.items()}
+        wanted = {node for node in nodes if isinstance(node, torch.fx.Node)}
+
+        class Recorder(torch.fx.Interpreter):
+            def run_node(self, node: Node) -> Any:
+                value = super().run_node(node)
+                if node in wanted:
+                    found[node] = value
+                return value
+
+        if not wanted <= found.keys():
+            gpus = {value.device for value in given.values() if value.is_cuda}
+            with torch.no_grad(), as_written(), torch.random.fork_rng(list(gpus)):
+                Recorder(self.module).run(initial_env=dict(found), enable_io_processing=False)
+        return list(torch.fx.map_arg(nodes, found.__getitem__))
+
+    def spell(self, node: Any) -> str:
+        """Arithmetic on sizes, for a message."""
+        if not isinstance(node, torch.fx.Node):
+            return str(node)
+        if node in self.inputs:
+            return self.bounds[self.inputs.index(node)].name
+        if node.target == torch.ops.aten.sym_size.int:
+            return f"{self.spell(node.args[0])}.shape[{node.args[1]}]"
+        if node.op != "call_function" or hasattr(node.target, "namespace"):
+            return str(node.name)
+        return f"{node.target.__name__}({', '.join(map(self.spell, node.args))})"
+
+
+def differ(found: Any, expected: Any, tolerance: float) -> bool:
+    """By a relative error. Whole numbers may come from ties, so half of those must differ."""
+    if not isinstance(expected, torch.Tensor) or not isinstance(found, torch.Tensor):
+        return bool(type(found) is not type(expected) or found != expected)
+    if found.shape != expected.shape:
+        return True
+    if not expected.is_floating_point():
+        return bool(2 * (found != expected).sum() > expected.numel())
+    if expected.element_size() < 4:
+        tolerance = max(tolerance, 0.1)
+    finite = expected.isfinite()
+    found, expected = found[finite].double(), expected[finite].double()
+    return not (found - expected).norm() <= tolerance * expected.norm()
