@@ -30,7 +30,7 @@ def _line(case: Case, precision: str, cache: Path) -> tuple[str, bool]:
     compiled = torch.compile(model, backend="tempra", options=options)
 
     context = engine.context(cuda.stream().cuda_stream)
-    given = {info.name: it for info, it in zip(engine.inputs, inputs, strict=True)}
+    given = dict(zip(sorted(info.name for info in engine.inputs), inputs, strict=True))
     bound = {engine.outputs[0].name: torch.empty_like(expected)}
     sides: list[Any] = [
         lambda: context.enqueue(given, bound),

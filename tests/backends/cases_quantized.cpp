@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "backends/cases.h"
+#include "base/dtype.h"
 
 namespace tempra::test {
 namespace {
@@ -36,6 +37,19 @@ Case product(std::string name, std::string text, const std::string& code, int de
       .text = std::move(text),
       .ranges = {{0, code == "uint8" ? Range{0, 255} : codes}, {1, codes}, {2, {unit, 2 * unit}}},
       .hopper_family = "hopper."};
+}
+
+/// FP8 tensor cores keep about 14 bits of a sum. Those of small whole numbers fit, so a region that
+/// is otherwise in float32 can be held to its tolerance.
+void use_whole_numbers(Case& test) {
+  test.ranges[0] = test.ranges[1] = {-8, 8};
+  test.ranges[2] = {test.ranges[2].low * 150, test.ranges[2].high * 150};
+  test.edit = [](const std::vector<Tensor>& inputs) {
+    for (const Tensor& codes : {inputs[0], inputs[1]}) {
+      for (int64_t i = 0; i < codes.size(); ++i)
+        set_double(codes, i, std::round(get_double(codes, i)));
+    }
+  };
 }
 
 std::string weights(const std::string& code) { return is_real(code) ? code : "int8"; }
@@ -96,6 +110,7 @@ void add_convolutions(Cases& cases, const std::string& code) {
                             12 / stride + 1, decoding("%t"), encoding(code)),
                 code, from * taps * taps);
     test.ranges[4] = {10, 60};
+    if (is_real(code)) use_whole_numbers(test);
     add(cases, {code}, test);
   }
   Case block = product("byte_conv_bottleneck",

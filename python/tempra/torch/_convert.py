@@ -18,7 +18,7 @@ from tempra.torch._trace import Node, Trace, depends_on_data, exporting, typical
 def _memory_order(node: Node) -> tuple[int, ...] | None:
     """Its axes from the slowest to the fastest, unless that is the usual order."""
     value = value_of(node)
-    steps = [typical(step) for step in value.stride()]
+    steps = node.meta.get("real_strides") or [typical(step) for step in value.stride()]
     moving = [axis for axis, size in enumerate(value.shape) if typical(size) > 1 and steps[axis]]
     slowest_first = iter(sorted(moving, key=lambda axis: -steps[axis]))
     order = tuple(next(slowest_first) if axis in moving else axis for axis in range(value.ndim))

@@ -61,6 +61,12 @@ class _Search:
     ) -> None:
         self.trace, self.example, self.samples, self.options = trace, example, samples, options
         self.device = _device(trace)
+        if example is not None:  # A trace's guess at a library's layouts can be wrong.
+            for node, value in zip(
+                trace.outputs, trace.evaluate(example, trace.outputs), strict=True
+            ):
+                if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                    node.meta["real_strides"] = value.stride()
         self.pieces: dict[Group, Piece] = {}
         self.tried: dict[str, str] = {}
         self.left: dict[Node, str] = dict.fromkeys(_partition.shared_views(trace), "")
