@@ -139,6 +139,7 @@ class RowsKernel : public Kernel {
     int64_t capacity = std::max(length, Nest::kBlock);
     auto size = static_cast<int64_t>(dtype_size(wide(dtype_)));
     Area area = schedule.reserve_for_each_thread(capacity * size);
+    if (length == 0) return;
     int64_t tasks = std::min(schedule.tasks_for_terms(after.rows() * length), after.rows());
     DType dtype = graph_.dtype(result());
     auto plain = norm_ ? PlainNorm::of(schedule.symbols(), program_, sweep_) : std::nullopt;
