@@ -13,6 +13,7 @@ constexpr const char* kNoDriver =
     "no OpenCL driver offers a device; install its maker's, or pocl-opencl-icd for the CPU";
 
 std::vector<Tactic> loop_tactics(const sdk::Region& region) {
+  if (region.graph.outputs.size() != 1) return {};  // A recipe binds one.
   std::vector<Tactic> tactics;
   for (sdk::GeneratedTactic& generated : sdk::generated_tactics(region)) {
     generated.tactic.flags &= ~TEMPRA_TACTIC_CAPTURABLE;
