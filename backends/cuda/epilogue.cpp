@@ -211,10 +211,9 @@ std::string GeneratedCode::source() const {
                               sdk::storage_type(graph.dtype(buffer)), buffer);
     arguments += fmt::format("b{}, ", buffer);
   }
-  for (size_t id = 0; id < graph.symbols->table.size(); ++id) {
-    parameters += fmt::format("i64 size{}, ", id);
+  parameters += sdk::size_parameters(graph);
+  for (size_t id = 0; id < graph.symbols->table.size(); ++id)
     arguments += fmt::format("size{}, ", id);
-  }
   bool narrow = sdk::Printer::is_narrow(graph, graph.dtype(graph.outputs[0]));
   return sdk::Printer::common_prelude(sdk::Dialect::cuda, narrow) +
          fmt::format(

@@ -154,9 +154,10 @@ void Function::launch(const Call& call, int64_t blocks, std::vector<void*> argum
 GeneratedArguments::GeneratedArguments(const Call& call, const std::vector<ValueId>& buffers,
                                        Symbols symbols) {
   for (ValueId id : buffers) values_.push_back(reinterpret_cast<uint64_t>(call.buffer(id)));
+  // The sizes and the tag are their slots' low halves: CUDA runs on little-endian hosts alone.
   values_.insert(values_.end(), symbols.begin(), symbols.end());
   values_.push_back(reinterpret_cast<uint64_t>(call.stream.fault()));
-  values_.push_back(call.launch.tag);  // Its low half: CUDA runs on little-endian hosts alone.
+  values_.push_back(call.launch.tag);
 }
 
 std::vector<void*> GeneratedArguments::after(std::vector<void*> leading) {

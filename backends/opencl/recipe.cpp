@@ -23,7 +23,7 @@ void enqueue(const Call& call, const sdk::KernelSource& source, cl_kernel kernel
   };
   if (source.rounds) pass(turn);
   for (ir::ValueId buffer : source.buffers) pass_buffer(call.buffer(buffer));
-  for (int64_t size : call.symbols) pass(size);
+  for (int64_t size : call.symbols) pass(static_cast<cl_int>(size));
   pass_buffer(call.stream.fault());
   pass(call.launch.tag);
   size_t local = source.threads;

@@ -180,6 +180,8 @@ class Decoder {
       }
     }
     if (symbol.lower > symbol.upper) damaged("a size has an empty range");
+    if (symbol.lower < -Dim::kUnbounded || symbol.upper > Dim::kUnbounded)
+      damaged("a size has a range of over 32 bits");
     return symbol;
   }
 

@@ -33,7 +33,7 @@ struct Type {
   bool operator==(const Type&) const = default;
 };
 
-/// A size that is known only at run time. Its id is its place in the table.
+/// A size that is known only at run time, and fits 32 bits. Its id is its place in the table.
 struct Symbol {
   std::string name;  ///< The model's name for it, or empty.
   int64_t lower = 0;

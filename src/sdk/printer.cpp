@@ -136,6 +136,13 @@ std::string Printer::types() const {
   return text;
 }
 
+std::string size_parameters(const ir::Graph& graph) {
+  std::string text;
+  for (size_t id = 0; id < graph.symbols->table.size(); ++id)
+    text += fmt::format("i32 size{}, ", id);
+  return text;
+}
+
 std::string Printer::parameters() const {
   std::string text;
   for (ir::ValueId buffer : buffers_) {
@@ -145,9 +152,7 @@ std::string Printer::parameters() const {
     text += fmt::format("{}({}, b{}), ", stored ? "OUTPUT" : role, storage_type(dtype_of(buffer)),
                         buffer);
   }
-  for (size_t id = 0; id < region_.graph.symbols->table.size(); ++id)
-    text += fmt::format("i64 size{}, ", id);
-  return text + "OUTPUT(u32, fault), u32 tag";
+  return text + size_parameters(region_.graph) + "OUTPUT(u32, fault), u32 tag";
 }
 
 std::string Printer::bindings() const {

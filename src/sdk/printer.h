@@ -17,7 +17,7 @@ constexpr ir::ValueId kResult = 1 << 30;
 constexpr ir::ValueId kScratch = kResult + (1 << 20);
 
 /// A kernel named `run`. Its parameters are the buffers, then each of the region's symbols as an
-/// int64, then a fault word (a buffer) and the uint32 tag to write there.
+/// int32, then a fault word (a buffer) and the uint32 tag to write there.
 struct KernelSource {
   std::string text;
   std::vector<ir::ValueId> buffers;
@@ -36,6 +36,10 @@ std::string storage_type(DType dtype);
 std::string scalar_call(ir::Opcode fn, DType from, DType to,
                         const std::vector<std::string>& operands);
 std::string literal(DType dtype, double value);
+/// Declares `size<n>` for each symbol, with a comma after each. They must stay of 32 bits: where a
+/// kernel takes the lesser or greater of two 64-bit parameters' low halves, NVIDIA's assembler
+/// (12.8 and 13.0) may keep only 16 bits of it.
+std::string size_parameters(const ir::Graph& graph);
 
 /// Loop k's counter is `i<k>`, symbol n is `s<n>`, and sizes and counters are of type `idx`. A
 /// thread handles `lanes` neighbouring passes of one loop: a register that varies along that loop

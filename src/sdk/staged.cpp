@@ -102,11 +102,11 @@ class Stages {
   }
 
   std::string preamble(bool has_rounds) const {
-    std::string parameters = (has_rounds ? "i64 turn, " : "") + parameters_;
+    std::string parameters =
+        (has_rounds ? "i64 turn, " : "") + parameters_ + size_parameters(graph_);
     std::string bindings = bindings_;
     bool wide = false;
     for (int id = 0; id < std::ssize(graph_.symbols->table); ++id) {
-      parameters += fmt::format("i64 size{}, ", id);
       bindings += fmt::format("const idx s{0} = (idx)size{0}; ", id);
       wide = wide || graph_.symbols->dim(id).upper() > 1 << 28;
     }

@@ -116,6 +116,17 @@ TEST_F(Compile, PortableCodeIsPtxForCapability8) {
   EXPECT_NE(recipe.code().find(".target sm_80\n"), std::string::npos);
 }
 
+// The assembler gets that choice wrong; see sdk::size_parameters.
+TEST_F(Compile, NoKernelChoosesBetweenSizesOf64Bits) {
+  const cuda::Target portable = {80, 108, 99 << 10, nullptr, true};
+  sdk::Region region{ir::parse_text(R"(symbol s0 1 9 900  symbol s1 1 9 900 graph(%x: int64[s0]) {
+    %least = dims() values=[min(s0, s1)] shape=[1]  %y = div(%x, %least)  return %y })")};
+  cuda::Recipe recipe(portable, region, std::nullopt);
+  cuda::list_tactics(portable, region).back().write(recipe);
+  EXPECT_NE(recipe.code().find("min.s32"), std::string::npos);
+  EXPECT_EQ(recipe.code().find("selp.b64"), std::string::npos);
+}
+
 TEST_F(Compile, OwnTacticsSayWhetherTheyUseTensorCores) {
   cuda::Target as_ptx = kTargets[0];
   as_ptx.portable = true;

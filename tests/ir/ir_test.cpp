@@ -35,6 +35,16 @@ TEST(Ir, TextAndBinaryRoundTrip) {
   EXPECT_EQ(copy.nodes[1].origins, graph.nodes[1].origins);
 }
 
+TEST(Ir, BinaryHoldsNoSizeOfOver32Bits) {
+  auto read = [](std::string_view range) {
+    return from_binary(to_binary(
+        parse_text(fmt::format("symbol s0 {} graph(%x: float32[2]) {{ return %x }}", range))));
+  };
+  EXPECT_EQ(read("-2147483647 1 2147483647").symbols->table[0].upper, 2147483647);
+  EXPECT_THROW(read("0 1 2147483648"), Error);
+  EXPECT_THROW(read("-2147483648 1 2"), Error);
+}
+
 TEST(Ir, DamagedBinaryIsAnErrorOrAValidGraph) {
   std::string bytes = to_binary(parse_text(kGraph));
   int refused = 0;

@@ -50,3 +50,15 @@ def test_the_mean_of_nothing_is_zero(device):
     model = "(float[n, 3] x, int64[1] axes = {0}) => (float[] y) { y = ReduceMean(x, axes) }"
     assert build(model, device).run({"x": floats(0, 3)})["y"].tolist() == [[0, 0, 0]]
     agree(model, device, {"x": floats(2, 3), "axes": ints([1])}, feed=["axes"])
+
+
+@pytest.mark.parametrize("choose", ["Min", "Max"])
+@pytest.mark.parametrize("divide", ["Div", "Mod"])
+def test_a_choice_between_sizes_keeps_all_its_bits(choose, divide, device):
+    model = f"""(float[n] u, float[m] v, int64[k] x) => (int64[k] y) {{
+        a = Shape(u) b = Shape(v) size = {choose}(a, b) y = {divide}(x, size) }}"""
+    feeds = [
+        {"u": floats(n), "v": floats(m), "x": ints(range(600)) * 997}
+        for n, m in [(300, 99), (70001, 80000)]
+    ]
+    agree(model, device, *feeds, shapes=dict.fromkeys("uvx", ((1,), (9,), (90000,))))
