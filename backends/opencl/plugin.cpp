@@ -53,6 +53,11 @@ class Device : public sdk::Device {
   uint64_t memory_free() override { return property<cl_ulong>(device_, CL_DEVICE_GLOBAL_MEM_SIZE); }
 
   void* allocate(uint64_t size) override {
+    // A driver that finds the memory only at its first use may accept any size.
+    if (auto most = property<cl_ulong>(device_, CL_DEVICE_MAX_MEM_ALLOC_SIZE); size > most) {
+      fail(ErrorCode::out_of_memory,
+           "OpenCL: a buffer of {} bytes is over the device's largest, {}", size, most);
+    }
     return create(clReleaseMemObject, clCreateBuffer, context_.get(), CL_MEM_READ_WRITE,
                   std::max<uint64_t>(size, 1), nullptr)
         .release();
@@ -76,13 +81,18 @@ class Device : public sdk::Device {
   }
 
   std::string compile(const sdk::Region& region, std::string_view tactic) override {
-    find(fitted(region), tactic);
+    fitted_recipe(region, tactic);  // The driver keeps the code, in its own cache.
     return {};
   }
 
   std::unique_ptr<sdk::Kernel> load(const sdk::Region& region, std::string_view tactic,
                                     std::string_view /*code*/) override {
-    // Only a kernel that is built tells its own limit, so one that is over it is written again.
+    return fitted_recipe(region, tactic);
+  }
+
+ private:
+  /// Only a kernel that is built tells its own limit, so one that is over it is written again.
+  std::unique_ptr<Recipe> fitted_recipe(const sdk::Region& region, std::string_view tactic) {
     for (sdk::Region fit = fitted(region);;) {
       auto recipe = std::make_unique<Recipe>(fit, programs_);
       find(recipe->region, tactic).write(*recipe);
@@ -98,7 +108,6 @@ class Device : public sdk::Device {
     }
   }
 
- private:
   sdk::Region fitted(sdk::Region region) const {
     size_t most = largest_group(device_);
     region.most_threads =
