@@ -20,6 +20,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::string_view kPrefix = "libtempra-";
 constexpr std::string_view kSuffix = ".so";
+/// It lies among the back ends, and is none.
+constexpr std::string_view kRuntimeLibrary = "libtempra-runtime.so";
 
 const tempra_host kHost = {sizeof(tempra_host),
                            [](int level, const char* message) {
@@ -124,6 +126,7 @@ std::string file_of_kind(std::string_view kind) {
 }
 
 std::string kind_of_file(std::string_view name) {
+  if (name == kRuntimeLibrary) return "";
   if (!name.starts_with(kPrefix) || !name.ends_with(kSuffix)) return "";
   return std::string(name.substr(kPrefix.size(), name.size() - kPrefix.size() - kSuffix.size()));
 }

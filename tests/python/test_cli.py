@@ -106,7 +106,8 @@ def test_the_timing_cache_is_written():
 def test_devices_and_config(monkeypatch):
     listed = json.loads(cli("devices --json").stdout)
     assert [(x["id"], set(x)) for x in listed] == [(x["id"], set(x)) for x in tempra.devices()]
-    assert "cpu" in cli("devices").stdout
+    text = cli("devices").stdout
+    assert "cpu: ready" in text and "libtempra-runtime" not in text
     monkeypatch.setenv("TEMPRA_LOG_LEVEL", "error")
     setting = json.loads(cli("config --json").stdout)["log_level"]
     assert (setting["value"], setting["source"]) == ("error", "environment")
